@@ -1,0 +1,23 @@
+"""Checks for the numbers that users pass, which also turn NumPy's into plain ones."""
+
+import math
+import numbers
+
+
+def whole_number(name: str, value: object, minimum: int | None = 1) -> int:
+    """Return `value` as an `int`, or raise an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be a whole number, got {value!r}.")
+    if minimum is not None and int(value) < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def real_number(name: str, value: object, maximum: float = math.inf) -> float:
+    """Return `value` as a finite `float` between 0 and `maximum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number, got {value!r}.")
+    if not (0 <= float(value) <= maximum and math.isfinite(value)):
+        allowed = "finite and not negative" if maximum == math.inf else f"between 0 and {maximum:g}"
+        raise ValueError(f"`{name}` must be {allowed}, got {value}.")
+    return float(value)
