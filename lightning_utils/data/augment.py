@@ -1,0 +1,82 @@
+"""Crop, flip and rotate a whole batch, with a draw of its own for each image."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DRAWS = 4  # uniform numbers for each image: vertical offset, horizontal offset, flip, angle
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Send a small array to `device` without waiting for it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """torchvision's `RandomCrop(padding=padding)`, `RandomHorizontalFlip()` and `RandomRotation(degrees)`."""
+
+    padding: int = 0
+    flip: bool = False
+    degrees: float = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self.padding or self.flip or self.degrees)
+
+    def gather(self, images: Tensor, rows: np.ndarray, draws: np.ndarray) -> Tensor:
+        """Return `images[rows]`, augmented as `draws` (rows x DRAWS, uniform in [0, 1)) decide."""
+        top, left = (draws[:, :2] * (2 * self.padding + 1)).astype(np.int64).T
+        batch = crop_and_flip(images, rows, self.padding, top, left, (draws[:, 2] < 0.5) & self.flip)
+        return rotate(batch, (2 * draws[:, 3] - 1) * self.degrees) if self.degrees else batch
+
+
+def crop_and_flip(
+    images: Tensor, rows: np.ndarray, padding: int, top: np.ndarray, left: np.ndarray, flip: np.ndarray
+) -> Tensor:
+    """Crop `images[rows]` at `top` and `left` of their zero-padded form, then mirror those in `flip`.
+
+    In flat memory a crop is one shifted copy, after which a mask zeroes what came in from the neighbours.
+    That is far faster than copying rows of a few dozen bytes.
+    """
+    _, channels, height, width = images.shape
+    count, size, device = len(rows), channels * height * width, images.device
+    margin = padding * (width + 1)
+    # The mirrored images are gathered first, side by side, so that one call mirrors them.
+    order, mirrored = np.argsort(~flip, kind="stable"), int(flip.sum())
+    left = np.where(flip, 2 * padding - left, left)
+    starts = np.argsort(order) * size + top * width + left
+    sources, starts_at, masks_at = to_device(np.stack([rows[order], starts, top * (2 * padding + 1) + left]), device)
+
+    flat = images.new_empty(count * size + 2 * margin)
+    body = flat[margin : margin + count * size].view(count, channels, height, width)
+    body[:mirrored] = images.index_select(0, sources[:mirrored]).flip(3)
+    torch.index_select(images, 0, sources[mirrored:], out=body[mirrored:])
+    flat[:margin] = flat[margin + count * size :] = 0
+    batch = flat.unfold(0, size, 1).index_select(0, starts_at).view(count, channels, height, width)
+    return batch.mul_(_masks(height, width, padding, images.dtype, device).index_select(0, masks_at))
+
+
+@lru_cache(maxsize=8)
+def _masks(height: int, width: int, padding: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For each offset, 1 where the crop shows the image and 0 where it shows padding."""
+    padded = torch.nn.functional.pad(torch.ones(height, width, dtype=dtype, device=device), [padding] * 4)
+    return padded.unfold(0, height, 1).unfold(1, width, 1).reshape(-1, 1, height, width).contiguous()
+
+
+def rotate(batch: Tensor, degrees: np.ndarray) -> Tensor:
+    """Turn each image counter-clockwise about its centre, by nearest neighbour with zero fill."""
+    count, channels, height, width = batch.shape
+    radians = np.radians(degrees)
+    cos, sin = to_device(np.stack([np.cos(radians), np.sin(radians)]).astype(np.float32), batch.device)[..., None, None]
+    y = torch.arange(height, dtype=torch.float32, device=batch.device)[:, None] - (height - 1) / 2
+    x = torch.arange(width, dtype=torch.float32, device=batch.device) - (width - 1) / 2
+    # Whatever falls outside is clamped onto a border of zeros.
+    column = ((cos * x + (width - 1) / 2) - sin * y).round_().clamp_(-1, width)
+    row = ((sin * x + (height - 1) / 2) + cos * y).round_().clamp_(-1, height)
+    source = column.add_(row, alpha=width + 2).add_(width + 3).long().view(count, 1, -1)
+    bordered = torch.nn.functional.pad(batch, [1, 1, 1, 1]).flatten(2)
+    return bordered.gather(2, source.expand(-1, channels, -1)).view_as(batch)

@@ -1,0 +1,382 @@
+"""The DataModule that all of ours derive from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from torch.utils.data import DataLoader
+
+from lightning_utils._arguments import whole_number
+from lightning_utils._requirements import MIXED_IMPORTS, refuse_mixed_imports
+from lightning_utils.data.augment import Augmentation
+from lightning_utils.data.dataset import (
+    BatchedSplit,
+    ImageSplit,
+    Statistics,
+    already_batched,
+    find_normalization,
+)
+from lightning_utils.data.facts import Facts
+from lightning_utils.data.loader import EpochSampler, ExactSampler, RankEpochSampler, TrainLoader, draw_seed
+from lightning_utils.data.plan import plan_splits, resolve_classes
+from lightning_utils.data.splits import check_size
+from lightning_utils.data.store import Store, measure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+STATE_VERSION = 1
+
+
+@dataclass(eq=False, repr=False)
+class ImageDataModule(LightningDataModule):
+    """Labelled images, decoded once and served a whole batch at a time.
+
+    A batch is `(float32 NCHW in [0, 1], int64 labels)`. Nothing needs a manual `prepare_data` or `setup`.
+
+    Args:
+        data_dir: The dataset's own folder or its parent, with the archive packed or unpacked.
+        batch_size: Images in a batch, on each rank.
+        val_split: The fraction or the count of the training set to hold out for validation, in its class
+            proportions; 0 for none. By default a tenth, or as much as `val_size` needs.
+        classes: Labels or names to keep. They are renumbered from 0 in the order given.
+        train_size: Draw this many training images.
+        val_size: Draw this many validation images.
+        test_size: Draw this many test images.
+        stratified: Give a drawn subset equal class counts, within 1. With False, draw freely.
+        seed: Fixes the splits and subsets. Order and augmentation follow `seed_everything` instead.
+        augment: Apply the dataset's usual augmentation, if it has one, to the training images.
+        normalize: Subtract `mean` and divide by `std`, for models that do not do so themselves.
+        shuffle: Shuffle the training images anew in each epoch.
+        drop_last: Drop the last training batch if it is short.
+        train_transforms: A per-image torchvision transform, in place of the built-in augmentation.
+        val_transforms: A per-image transform for validation.
+        test_transforms: A per-image transform for testing and prediction.
+        num_workers: Worker processes. They pay only with per-image transforms.
+        download: Download the dataset if it is not in `data_dir`.
+        cache_dir: Where decoded images are kept. By default in `data_dir`, or in the user's cache folder
+            if that is read-only.
+        device: Where batches are made. "auto" is the Trainer's GPU if the images fit easily, else the CPU.
+    """
+
+    data_dir: str | PathLike = "data"
+    _: KW_ONLY
+    batch_size: int = 256
+    val_split: int | float | None = None
+    classes: Sequence[int | str] | None = None
+    train_size: int | None = None
+    val_size: int | None = None
+    test_size: int | None = None
+    stratified: bool = True
+    seed: int = 42
+    augment: bool = True
+    normalize: bool = False
+    shuffle: bool = True
+    drop_last: bool = False
+    train_transforms: Callable | None = None
+    val_transforms: Callable | None = None
+    test_transforms: Callable | None = None
+    num_workers: int = 0
+    download: bool = True
+    cache_dir: str | PathLike | None = None
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._run_seed: int | None = None
+        self.batch_size = whole_number("batch_size", self.batch_size)
+        self.num_workers = whole_number("num_workers", self.num_workers, 0)
+        self.seed = whole_number("seed", self.seed, 0)
+        for option in ("val_split", "test_split"):
+            if getattr(self, option, None) is not None:
+                check_size(option, getattr(self, option))
+        for split in SPLITS:
+            if (size := getattr(self, f"{split}_size")) is not None:
+                whole_number(f"{split}_size", size)
+            if (transform := self._transform(split)) is not None and not callable(transform):
+                raise TypeError(f"`{split}_transforms` must be one callable. Wrap a list in `Compose`.")
+            if self.normalize and find_normalization(transform):
+                raise ValueError(
+                    f"`normalize=True` and the Normalize in `{split}_transforms` would normalize twice. Drop one."
+                )
+        if isinstance(self.classes, str | int):
+            raise TypeError(f"`classes` must be a list of labels or names, as in [{self.classes!r}].")
+        if self.classes is not None:
+            self.classes = self.classes.tolist() if hasattr(self.classes, "tolist") else list(self.classes)
+        if self._facts.class_names is not None:
+            resolve_classes(self.classes, self._facts.class_names)
+        if self.device != "auto" and torch.device(self.device).type != "cpu" and self._needs_cpu:
+            raise ValueError(
+                f"Workers and per-image transforms run on the CPU, so `device={self.device!r}` cannot work."
+            )
+
+    # What a dataset provides
+
+    @property
+    def _facts(self) -> Facts:
+        raise NotImplementedError("Use one of the datasets, or ImageFolderDataModule or TensorDataModule for your own.")
+
+    def _load(self) -> Store:
+        raise NotImplementedError
+
+    def _is_at_hand(self) -> bool:
+        """Whether the images can be had without a download."""
+        return True
+
+    # Facts
+
+    @cached_property
+    def _store(self) -> Store:
+        return self._load()
+
+    @cached_property
+    def _classes(self) -> list[int]:
+        if self._facts.class_names is not None:
+            return resolve_classes(self.classes, self._facts.class_names)
+        return resolve_classes(self.classes, self._store.index.class_names, self._store.index.class_ids)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The name of each label."""
+        names = self._facts.class_names or self._store.index.class_names
+        return [names[label] for label in self._classes]
+
+    @property
+    def num_classes(self) -> int:
+        """The number of labels."""
+        if self.classes is not None:
+            return len(self.classes)
+        if self._facts.num_classes is not None and not self._is_at_hand():
+            return self._facts.num_classes
+        return len(self._classes)
+
+    @property
+    def dims(self) -> tuple[int, int, int]:
+        """The channels, height and width of an image, before any per-image transform."""
+        return self._facts.dims or self._store.index.dims
+
+    @property
+    def in_channels(self) -> int:
+        """The channels of an image."""
+        return self.dims[0]
+
+    @cached_property
+    def _statistics(self) -> Statistics:
+        if self._facts.mean is not None and self._facts.std is not None:
+            return self._facts.mean, self._facts.std
+        return measure(self._store.images, self._rows["train"])
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        """Each channel's mean, for pixels in [0, 1]."""
+        return tuple(self._statistics[0])
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        """Each channel's standard deviation, for pixels in [0, 1]."""
+        return tuple(self._statistics[1])
+
+    @property
+    def is_normalized(self) -> bool:
+        """Whether batches leave normalized, by `normalize=True` or by a Normalize among the transforms."""
+        return self.normalize or any(find_normalization(self._transform(split)) for split in SPLITS)
+
+    # Splits
+
+    @cached_property
+    def _rows(self) -> dict[str, np.ndarray]:
+        return plan_splits(
+            self._store.index,
+            self._classes,
+            val_split=self.val_split,
+            test_split=getattr(self, "test_split", None),
+            sizes={split: getattr(self, f"{split}_size") for split in SPLITS},
+            stratified=self.stratified,
+            seed=self.seed,
+            by_object=getattr(self, "split_by", None) == "object",
+        )
+
+    def _transform(self, split: Split) -> Callable | None:
+        return getattr(self, f"{split}_transforms")
+
+    def _split(self, split: Split) -> ImageSplit:
+        if split not in SPLITS:
+            raise ValueError(f"`split` must be one of {SPLITS}, got {split!r}.")
+        index, rows = self._store.index, self._rows[split]
+        renumbered = np.zeros(len(index.class_names), np.int64)
+        renumbered[self._classes] = np.arange(len(self._classes))
+        augmentation = self._facts.augmentation if split == "train" and self.augment else Augmentation()
+        normalization = self._statistics if self.normalize else None
+        return ImageSplit(
+            self._store,
+            rows,
+            renumbered[index.labels[rows]],
+            augmentation,
+            self._transform(split),
+            normalization,
+        )
+
+    @property
+    def dataset_train(self) -> ImageSplit:
+        """The training images in use, as an ordinary dataset."""
+        return self._split("train")
+
+    @property
+    def dataset_val(self) -> ImageSplit:
+        """The validation images in use."""
+        return self._split("val")
+
+    @property
+    def dataset_test(self) -> ImageSplit:
+        """The test images in use."""
+        return self._split("test")
+
+    @property
+    def num_samples(self) -> int:
+        """The number of training images in use."""
+        return len(self._rows["train"])
+
+    def class_counts(self, split: Split = "train") -> torch.Tensor:
+        """The number of images of each label in `split`."""
+        return torch.bincount(self._split(split).targets, minlength=len(self._classes))
+
+    def show_batch(self, split: Split = "train", *, max_images: int = 32) -> "Figure":
+        """Draw a labelled grid of images from `split` as the model gets them, but in their true colours."""
+        from lightning_utils.data.preview import show_batch
+
+        images = BatchedSplit(self._filled(split), device=torch.device("cpu"), shared=False)
+        batch = images.__getitems__(np.random.RandomState(self.seed).permutation(len(images))[:max_images].tolist())
+        mean, std = images.normalization or find_normalization(images.transform) or (None, None)
+        return show_batch([batch], class_names=self.class_names, mean=mean, std=std, max_images=max_images)
+
+    def __repr__(self) -> str:
+        try:
+            sizes = [f"{split}={len(self._rows[split])}" for split in SPLITS] if self._is_at_hand() else None
+            details = ", ".join([*sizes, f"num_classes={self.num_classes}"]) if sizes else "not downloaded"
+        except (OSError, ValueError, ImportError, NotImplementedError) as error:
+            details = f"unusable: {error}"
+        return f"{type(self).__name__}({details})"
+
+    __str__ = __repr__
+
+    # Lightning's hooks
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainer":  # the only moment before a foreign Trainer fails with "Expected a parent"
+            refuse_mixed_imports(self, value)
+        super().__setattr__(name, value)
+        if name in self.__dataclass_fields__ and name not in ("batch_size", "num_workers"):
+            for derived in ("_store", "_classes", "_rows", "_statistics"):
+                vars(self).pop(derived, None)
+
+    def __iter__(self) -> NoReturn:
+        raise RuntimeError(
+            f"A DataModule is not iterable: use `train_dataloader()`. If you gave it to a Trainer: {MIXED_IMPORTS}"
+        )
+
+    def prepare_data(self) -> None:
+        _ = self._store
+
+    def setup(self, stage: str | None = None) -> None:
+        _ = self._rows
+        if (trainer := self._running_trainer) is None:
+            return
+        if stage == "fit":
+            self._run_seed = trainer.strategy.broadcast(draw_seed())
+        # By name, to catch advertorch's layer as well as ours.
+        layers = {type(module).__name__ for module in trainer.lightning_module.modules()}
+        if self.is_normalized and "NormalizeByChannelMeanStd" in layers:
+            raise ValueError(
+                f"Both {type(self).__name__} and the model normalize, so images would be normalized twice. "
+                "Drop `normalize=True` or the Normalize transform, or the model's `mean` and `std`."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "run_seed": self._run_seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"The checkpoint's {type(self).__name__} state has format version {state_dict.get('version')}, "
+                f"and this release reads version {STATE_VERSION}. Upgrade lightning_utils."
+            )
+        if state_dict["run_seed"] is not None:
+            self._run_seed = state_dict["run_seed"]
+
+    def train_dataloader(self) -> DataLoader:
+        images, trainer = self._batched("train"), self._running_trainer
+        options: dict[str, Any] = {
+            "shuffle": self.shuffle,
+            "drop_last": self.drop_last,
+            "seed": self._run_seed if trainer else None,
+        }
+        sampler = RankEpochSampler(images, **self._ranks, **options) if self._ranks else EpochSampler(images, **options)
+        if self.drop_last and len(sampler) < self.batch_size:
+            raise ValueError(
+                f"`drop_last=True` leaves no batch of {self.batch_size} among {len(sampler)} images. Lower `batch_size`."
+            )
+        loader = TrainLoader(images, sampler=sampler, drop_last=self.drop_last, **self._loader_options())
+        loader.trainer = trainer
+        return loader
+
+    def val_dataloader(self) -> DataLoader | list[DataLoader]:
+        return self._evaluation_loader("val") if len(self._rows["val"]) else []
+
+    def test_dataloader(self) -> DataLoader:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader:
+        # Lightning shares predictions out itself, without repeats.
+        return DataLoader(self._batched("test"), **self._loader_options())
+
+    def _evaluation_loader(self, split: Split) -> DataLoader:
+        images = self._batched(split)
+        sampler = ExactSampler(images, batch_size=self.batch_size, **self._ranks) if self._ranks else None
+        return DataLoader(images, sampler=sampler, **self._loader_options())
+
+    def _loader_options(self) -> dict[str, Any]:
+        return {
+            "batch_size": self.batch_size,
+            "collate_fn": already_batched,
+            "num_workers": self.num_workers,
+            "persistent_workers": self.num_workers > 0,
+            "generator": torch.Generator(),  # or each pass would draw from the global one
+        }
+
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
+
+    @property
+    def _ranks(self) -> dict[str, Any]:
+        trainer = self._running_trainer
+        return (trainer.distributed_sampler_kwargs or {}) if trainer and trainer.world_size > 1 else {}
+
+    @property
+    def _needs_cpu(self) -> bool:
+        return self.num_workers > 0 or any(self._transform(split) is not None for split in SPLITS)
+
+    def _filled(self, split: Split) -> ImageSplit:
+        if not len(images := self._split(split)):
+            raise ValueError(f"The {split} split is empty. Pass a positive `{split}_split`.")
+        return images
+
+    def _batched(self, split: Split) -> BatchedSplit:
+        images = self._filled(split)
+        if self.is_normalized and not self.normalize and not find_normalization(images.transform):
+            raise ValueError(
+                f"Another split's transforms normalize, but `{split}_transforms` does not. Give it the same Normalize."
+            )
+        device = torch.device("cpu" if self.device == "auto" else self.device)
+        if self.device == "auto" and not self._needs_cpu and (trainer := self._running_trainer):
+            root = trainer.strategy.root_device
+            if root.type == "cuda" and self._store.images.nbytes < torch.cuda.mem_get_info(root)[0] / 10:
+                device = root
+        return BatchedSplit(images, device=device, shared=self.num_workers > 0)

@@ -1,0 +1,63 @@
+"""Find a dataset in the folder that the user named, wherever and however they keep it."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from lightning_utils.data.files import ARCHIVE_SUFFIXES, Archive, Files, Folder, listing
+
+Recogniser = Callable[[Path, list[str]], list[str] | None]
+_PLAIN_FOLDERS = ("raw", "data", "images")
+
+
+class Incomplete(FileNotFoundError):
+    """A folder holds the dataset, but not all of it."""
+
+    def __init__(self, message: str, folder: Path | None = None, downloadable: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.folder, self.downloadable = folder, downloadable
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether `folder` can be made and written. One without write bits counts as read-only even for root."""
+    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
+    return os.access(existing, os.W_OK) and bool(existing.stat().st_mode & 0o222)
+
+
+def goes_by(name: str, aliases: str) -> bool:
+    """Whether a file or folder is named after the dataset."""
+    return bool(re.match(aliases, re.sub("[^a-z0-9]", "", name.lower())))
+
+
+def _places(folder: Path, aliases: str, depth: int) -> Iterator[Path]:
+    """`folder`, after the folders below it that are named after the dataset."""
+    for name in listing(folder) if depth else ():
+        inside_ours = goes_by(folder.name, aliases) and name.lower() in _PLAIN_FOLDERS
+        if (goes_by(name, aliases) or inside_ours) and (folder / name).is_dir():
+            yield from _places(folder / name, aliases, depth - 1)
+    yield folder
+
+
+def locate(data_dir: Path, aliases: str, recognise: Recogniser) -> Files | None:
+    """The dataset's files below `data_dir`, unpacked ones first.
+
+    Only folders and archives that are named after the dataset are entered. That keeps the search short in a
+    folder of many datasets, and keeps FashionMNIST, whose files have MNIST's names, from being taken for it.
+    """
+    if data_dir.is_file():
+        return Archive(data_dir)
+    places, incomplete = list(_places(data_dir, aliases, 3)), None
+    for folder in places:
+        try:
+            if entries := recognise(folder, listing(folder)):
+                return Folder(folder, entries)
+        except Incomplete as error:
+            incomplete = incomplete or error
+    for folder in places:
+        for name in listing(folder):
+            if name.lower().endswith(ARCHIVE_SUFFIXES) and goes_by(name, aliases) and (folder / name).is_file():
+                return Archive(folder / name)
+    if incomplete is not None:
+        raise incomplete
+    return None

@@ -1,0 +1,66 @@
+"""A picture of a batch."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_utils._arguments import whole_number
+from lightning_utils.data.dataset import ImageSplit, find_normalization
+from lightning_utils.data.store import to_float
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def show_batch(
+    loader: Iterable[Any],
+    *,
+    class_names: Sequence[str] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    max_images: int = 32,
+    columns: int = 8,
+) -> "Figure":
+    """Draw the first batch of any loader of `(images, labels)` as a labelled grid, and return the figure.
+
+    Args:
+        loader: Yields NCHW images with one or three channels, and their labels.
+        class_names: A name for each label.
+        mean: With `std`, a normalization to undo. By default, that of the loader's dataset.
+        std: See `mean`.
+        max_images: Draw at most this many.
+        columns: Images in a row.
+    """
+    import matplotlib.pyplot as plt
+
+    images, labels = next(iter(loader))[:2]
+    images = to_float(images[: whole_number("max_images", max_images)].detach().cpu())
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
+        raise ValueError(
+            f"Images must be NCHW with one or three channels to be drawn, got shape {tuple(images.shape)}."
+        )
+    if (mean is None) != (std is None):
+        raise ValueError("Pass both `mean` and `std`, or neither.")
+    if mean is None:
+        dataset = getattr(loader, "dataset", None)
+        ours = dataset.normalization if isinstance(dataset, ImageSplit) else None
+        mean, std = ours or find_normalization(getattr(dataset, "transform", None)) or ([0.0], [1.0])
+    images = images * torch.as_tensor(std).view(-1, 1, 1) + torch.as_tensor(mean).view(-1, 1, 1)
+
+    columns = min(whole_number("columns", columns), len(images))
+    rows = math.ceil(len(images) / columns)
+    figure, axes = plt.subplots(
+        rows, columns, figsize=(1.25 * columns, 1.5 * rows), squeeze=False, layout="constrained"
+    )
+    for ax in axes.flat:
+        ax.set_axis_off()
+    for ax, image, label in zip(axes.flat, images.clamp(0, 1), torch.as_tensor(labels).tolist(), strict=False):
+        ax.imshow(image.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+        name = str(label if class_names is None else class_names[label]).replace("_", " ")
+        ax.set_title(textwrap.fill(name, 16, max_lines=2, placeholder="…"), fontsize=9)
+    if "inline" in plt.get_backend():  # a notebook would show it twice: as an open figure, and as the result
+        plt.close(figure)
+    return figure

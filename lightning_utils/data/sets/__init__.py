@@ -1,0 +1,1 @@
+"""One file for each dataset: its facts, its reader and its DataModule."""

@@ -1,0 +1,103 @@
+"""The user's own images, in a folder for each class."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_utils._arguments import whole_number
+from lightning_utils.data.cache import Decoded
+from lightning_utils.data.decode import decode_images
+from lightning_utils.data.facts import Facts
+from lightning_utils.data.files import IMAGE_SUFFIXES, Files, Folder, is_image, listing
+from lightning_utils.data.store import Index
+from lightning_utils.data.stored import StoredDataModule
+
+_VALIDATION = ("val", "valid", "validation")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class ImageFolderDataModule(StoredDataModule):
+    """Your own images: class folders, or `train/` and `test/` of them. Labels follow the sorted folder names.
+
+    `mean` and `std` are measured on the training split. There is no built-in augmentation, since a flip
+    may change the meaning of your images: pass `train_transforms`.
+
+    Args:
+        data_dir: The folder of class folders, or of `train/` and `test/` (or `val/` in its place).
+        image_size: The shorter side is resized to this, and the centre cropped to a square.
+        test_split: The fraction or the count to hold out for testing, if there is no `test/`.
+    """
+
+    image_size: int
+    test_split: int | float = 0.2
+
+    def __post_init__(self) -> None:
+        self.image_size = whole_number("image_size", self.image_size)
+        super().__post_init__()
+
+    @property
+    def _facts(self) -> Facts:
+        return Facts(name="image folder", dims=(3, self.image_size, self.image_size))
+
+    @property
+    def _variant(self) -> str:
+        return str(self.dims)
+
+    def _locate(self) -> Files:
+        root = Path(self.data_dir).expanduser().resolve()
+        cache = None if self.cache_dir is None else Path(self.cache_dir).expanduser().resolve()
+        folders = [name for name in listing(root) if (root / name).is_dir() and root / name != cache]
+        if not folders:
+            raise FileNotFoundError(
+                f"{root} holds no class folders. Point `data_dir` at the folder that holds one for each class."
+            )
+        named = {name.lower(): name for name in folders}
+        # A folder `train` with images directly in it may be a class: trains.
+        if "train" not in named or not any(
+            (root / named["train"] / x).is_dir() for x in listing(root / named["train"])
+        ):
+            if set(named) <= {"train", "test", *_VALIDATION}:
+                raise FileNotFoundError(
+                    f"{root} has {', '.join(folders)}, but no class folders in `train`. Make one for each class."
+                )
+            self._split_folders: list[str] = []
+            return Folder(root, folders)
+        held_out = [named[name] for name in ("test", *_VALIDATION) if name in named]
+        self._split_folders = [named["train"], *held_out[:1]]
+        if unused := [name for name in folders if name not in self._split_folders]:
+            rank_zero_warn(
+                f"Only {' and '.join(self._split_folders)} in {root} are used, not {', '.join(unused)}. "
+                "Validation images are held out of the training set, by `val_split`."
+            )
+        return Folder(root, self._split_folders)
+
+    def _read(self, files: Files) -> Decoded:
+        prefixes = [f"{folder}/" for folder in self._split_folders] or [""]
+        splits = []
+        for prefix in prefixes:
+            # In ImageFolder's order: by class, then by folder, then by file name.
+            paths = [name.removeprefix(prefix) for name in files.sizes if name.startswith(prefix) and is_image(name)]
+            if loose := [path for path in paths if "/" not in path]:
+                raise ValueError(
+                    f"{files.where(prefix + min(loose))} is in no class folder. Move it into one, or away."
+                )
+            if not paths:
+                raise FileNotFoundError(
+                    f"{files.root / prefix} holds no images ({', '.join(IMAGE_SUFFIXES)}) in class folders."
+                )
+            splits.append(sorted((path.partition("/")[0], *path.rsplit("/", 1), prefix + path) for path in paths))
+        label_of = {name: label for label, name in enumerate(sorted({sample[0] for sample in splits[0]}))}
+        # Passing over an empty class would shift the labels of those after it.
+        top = files.root / prefixes[0]
+        folders = files.entries if isinstance(files, Folder) and not prefixes[0] else listing(top)
+        if empty := [name for name in folders if (top / name).is_dir() and name not in label_of]:
+            raise FileNotFoundError(f"The class folder {top / empty[0]} holds no images. Fill it, or move it away.")
+        if unknown := sorted({sample[0] for sample in splits[-1]} - set(label_of)):
+            raise ValueError(
+                f"{files.root / prefixes[-1]} has the classes {unknown}, which {top} lacks. Give both the same names."
+            )
+        samples = [sample for split in splits for sample in split]
+        index = Index(np.array([label_of[sample[0]] for sample in samples]), len(splits[0]), list(label_of), self.dims)
+        return Decoded(index, decode_images(files, [sample[-1] for sample in samples], self.dims, resize=True))

@@ -1,0 +1,184 @@
+"""Draw subsets and splits from labels, with a private generator.
+
+`RandomState` is used because NumPy keeps its stream the same in every release, which it does not promise
+for `Generator`. A split that moved would put training images into an old checkpoint's validation set.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_utils._arguments import whole_number
+
+
+def as_labels(labels: Any) -> np.ndarray:
+    """`labels` as a one-dimensional array."""
+    array = labels.detach().cpu().numpy() if isinstance(labels, torch.Tensor) else np.asarray(labels)
+    if array.ndim != 1:
+        raise ValueError(f"`labels` must have one dimension, got shape {array.shape}.")
+    return array
+
+
+def check_size(name: str, size: object) -> None:
+    """Raise unless `size` is a count, or a fraction between 0 and 1."""
+    if isinstance(size, bool) or not isinstance(size, numbers.Real):
+        raise TypeError(f"`{name}` must be a fraction or a count, got {size!r}.")
+    if not 0 <= float(size) <= (math.inf if isinstance(size, numbers.Integral) else 1):
+        raise ValueError(f"`{name}` must be a fraction between 0 and 1, or a whole count, got {size}.")
+
+
+def as_count(size: float, total: int) -> int:
+    """The number of samples that a count or a fraction stands for. A positive fraction gets at least one."""
+    return int(size) if isinstance(size, numbers.Integral) else max(round(size * total), int(size > 0))
+
+
+def _shuffled_classes(labels: np.ndarray, seed: int) -> list[np.ndarray]:
+    """The indices of each class in random order, and the classes in random order too."""
+    generator = np.random.RandomState(seed)
+    order = generator.permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    members = np.split(order, np.unique(labels[order], return_index=True)[1][1:])
+    return [members[i] for i in generator.permutation(len(members))]
+
+
+def _proportional(counts: np.ndarray, size: int) -> np.ndarray:
+    """Share `size` out in proportion to `counts`, by largest remainder."""
+    shares, remainders = np.divmod(counts * size, max(counts.sum(), 1))
+    shares[np.argsort(-remainders, kind="stable")[: size - shares.sum()]] += 1
+    return shares
+
+
+def _join(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.sort(np.concatenate(parts)).astype(np.int64)
+
+
+def select_indices(
+    labels: Any,
+    size: int | None,
+    classes: Sequence[Any] | None = None,
+    stratified: bool = True,
+    seed: int = 42,
+) -> np.ndarray:
+    """Draw `size` indices without replacement, and return them in ascending order.
+
+    With one seed, a smaller draw lies inside a larger one.
+
+    Args:
+        labels: The label of each sample.
+        size: How many to draw; None takes all.
+        classes: Draw only from these labels.
+        stratified: Give the classes equal counts, within 1. With False, draw freely.
+        seed: Fixes the draw.
+
+    >>> labels = np.array([0, 0, 0, 0, 1, 1, 2, 2])
+    >>> labels[select_indices(labels, 4, classes=[0, 2])].tolist()
+    [0, 0, 2, 2]
+    """
+    labels = as_labels(labels)
+    pool = np.arange(len(labels))
+    if classes is not None:
+        wanted = as_labels(classes)
+        if len(absent := np.setdiff1d(wanted, labels)):
+            raise ValueError(f"No sample has the class {absent.tolist()}.")
+        pool = pool[np.isin(labels, wanted)]
+    if size is None:
+        return pool
+    if whole_number("size", size, 0) > len(pool):
+        raise ValueError(f"Cannot draw {size} samples from {len(pool)}.")
+    if not stratified or not size:
+        return np.sort(np.random.RandomState(seed).permutation(pool)[:size])
+
+    members = _shuffled_classes(labels[pool], seed)
+    counts = np.array([len(indices) for indices in members])
+    each, extra = divmod(size, len(members))
+    if counts.min() < each or (counts > each).sum() < extra:
+        smallest = labels[pool[members[counts.argmin()][0]]]
+        most = counts.min() * len(counts) + (counts > counts.min()).sum()
+        raise ValueError(
+            f"Cannot draw {size} samples with equal class counts: class {smallest} has only {counts.min()}. "
+            f"Ask for at most {most}, or pass `stratified=False`."
+        )
+    shares = np.full(len(members), each)
+    shares[np.flatnonzero(counts > each)[:extra]] += 1
+    return pool[_join([indices[:share] for indices, share in zip(members, shares, strict=True)])]
+
+
+def split_indices(labels: Any, sizes: Sequence[float], seed: int = 42) -> list[np.ndarray]:
+    """Cut the samples into disjoint parts that keep the class proportions, and return their indices.
+
+    Args:
+        labels: The label of each sample.
+        sizes: A count or a fraction for each part. Fractions that sum to 1 use every sample.
+        seed: Fixes the split.
+
+    >>> [len(part) for part in split_indices([0, 1] * 10, [0.8, 0.1, 0.1])]
+    [16, 2, 2]
+    """
+    labels = as_labels(labels)
+    for size in sizes:
+        check_size("sizes", size)
+    exact = np.array([size if isinstance(size, numbers.Integral) else size * len(labels) for size in sizes], float)
+    if exact.sum() > len(labels) + 1e-6:
+        raise ValueError(f"`sizes` asks for {exact.sum():g} samples, but there are {len(labels)}.")
+    counts = np.floor(exact + 1e-9).astype(np.int64)
+    counts[np.argsort(counts - exact, kind="stable")[: round(exact.sum()) - counts.sum()]] += 1
+    if ((counts == 0) & (exact > 0)).any():
+        raise ValueError(f"`sizes` {list(sizes)} leaves a part of these {len(labels)} samples empty.")
+
+    members, parts = _shuffled_classes(labels, seed), []
+    for count in counts:
+        shares = _proportional(np.array([len(indices) for indices in members]), count)
+        parts.append(_join([indices[:share] for indices, share in zip(members, shares, strict=True)]))
+        members = [indices[share:] for indices, share in zip(members, shares, strict=True)]
+    return parts
+
+
+def hold_out(
+    labels: np.ndarray,
+    size: float,
+    seed: int,
+    *,
+    needed: np.ndarray | None = None,
+    objects: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices that stay, and those of a part held out in the class proportions.
+
+    Args:
+        labels: The label of each sample.
+        size: A fraction or a count.
+        seed: Fixes the split.
+        needed: Labels that the part must have room for, whatever `size` says.
+        objects: The object that each sample shows. None then lies on both sides: a fraction counts each
+            class's objects, and a count leaves the spare views of its last objects unused.
+    """
+    count = as_count(size, len(labels))
+    if count >= len(labels):
+        raise ValueError(f"holding out {count} of {len(labels)} images leaves none to train on.")
+    members = _shuffled_classes(labels, seed)
+    shares = _proportional(np.array([len(indices) for indices in members]), count)
+    kept, held = [], []
+    for indices, share in zip(members, shares, strict=True):
+        need = 0 if needed is None else int((needed == labels[indices[0]]).sum())
+        share = cut = max(share, need)
+        if objects is not None:
+            _, first, which = np.unique(objects[indices], return_index=True, return_inverse=True)
+            turn = np.argsort(np.argsort(first))[which]
+            indices, ends = indices[np.argsort(turn, kind="stable")], np.cumsum([0, *np.bincount(turn)])
+            if isinstance(size, numbers.Integral):
+                cut = ends[np.searchsorted(ends, share)]
+            else:
+                share = cut = ends[max(as_count(size, len(first)), int(np.searchsorted(ends, need)))]
+            if cut == len(indices):
+                raise ValueError(
+                    f"class {labels[indices[0]]} has too few objects ({len(first)}) to hold some out and train "
+                    'on the rest. Hold out less, or pass `split_by="image"`.'
+                )
+        held.append(indices[:share])
+        kept.append(indices[cut:])
+    if not sum(map(len, kept)):
+        raise ValueError(f"holding out all {len(labels)} images leaves none to train on.")
+    return _join(kept), _join(held)
