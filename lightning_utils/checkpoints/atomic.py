@@ -1,0 +1,61 @@
+"""Write a file whole or not at all."""
+
+import errno
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Open a hidden sibling of `path`, which takes its place once it is complete and on disk.
+
+    A sibling lies on the same filesystem, where a rename is atomic; the temporary folder may not.
+    """
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "x+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except BaseException as error:
+        with suppress(OSError):
+            partial.unlink()
+        if (code := _out_of_space(error)) is not None:
+            raise OSError(
+                code,
+                f"Could not save {path}: the disk is full, or a quota is used up ({os.strerror(code)}). "
+                "Earlier files are untouched. Free some space, or save elsewhere.",
+            ) from None
+        raise
+    with suppress(OSError):  # not every system can sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _out_of_space(error: BaseException | None) -> int | None:
+    # `torch.save` hides a failed write behind an error of its own.
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return error.errno
+        error = error.__context__
+    return None
+
+
+def remove_partials(folder: str | os.PathLike[str], is_ours: Callable[[str], object]) -> None:
+    """Remove what killed writers left of the files whose names `is_ours` accepts."""
+    for path in Path(folder).glob(".*.partial"):
+        if (match := _PARTIAL.fullmatch(path.name)) and is_ours(match[1]):
+            path.unlink(missing_ok=True)

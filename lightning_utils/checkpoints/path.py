@@ -1,0 +1,97 @@
+"""File names with a `%` for a number."""
+
+import os
+import re
+import secrets
+import tempfile
+from pathlib import Path
+
+import fsspec
+
+from lightning_utils._arguments import whole_number
+
+
+def local_path(path: str | os.PathLike[str]) -> str | None:
+    """`path` on this machine's filesystem, or None if it is the URL of another."""
+    text = os.fspath(path)
+    if text.startswith(("file://", "local://")):
+        return fsspec.core.url_to_fs(text)[1]
+    return None if "://" in text else os.path.expanduser(text)
+
+
+class CheckpointPath:
+    """A file name in which `%` stands for a step or an epoch.
+
+    Args:
+        template: A path or an fsspec URL with exactly one `%` in its file name. A bare file name means the
+            current folder.
+        validate: Prove that the folder can be made and written. That leaves nothing behind.
+
+    >>> CheckpointPath("runs/model.%.pt", validate=False).path(100)
+    'runs/model.100.pt'
+    """
+
+    def __init__(self, template: str | os.PathLike[str], validate: bool = True) -> None:
+        self.template = local_path(template) or os.fspath(template)
+        self.name = os.path.basename(self.template)
+        if self.name.count("%") != 1:
+            raise ValueError(
+                f"A checkpoint template needs exactly one % in its file name, as in 'runs/model.%.pt', "
+                f"but {self.name!r} has {self.name.count('%')}."
+            )
+        if printf := re.search(r"%([-+]?\d+[dis]?|[dis](?![a-zA-Z]))", self.name):
+            raise ValueError(
+                f"The checkpoint template {self.name!r} has {printf[0]!r}, but it is no printf format: "
+                f"the % alone becomes the number. Write {self.name.replace(printf[0], '%')!r}."
+            )
+        self._prefix = self.template.removesuffix(self.name)
+        self.folder = os.path.dirname(self.template) or "."
+        if self._prefix.endswith("://"):
+            self.folder = self._prefix
+        self._pattern = re.compile("(0|[1-9][0-9]*)".join(map(re.escape, self.name.split("%"))))
+        if validate:
+            self._validate()
+
+    def __repr__(self) -> str:
+        return f"CheckpointPath({self.template!r})"
+
+    def path(self, step: int) -> str:
+        """The path for `step`, whether the file exists or not."""
+        return self._prefix + self.name.replace("%", str(whole_number("step", step, 0)))
+
+    def step(self, path: str | os.PathLike[str]) -> int | None:
+        """The number in the file name of `path`, or None if the name does not follow the template."""
+        match = self._pattern.fullmatch(os.path.basename(path))
+        return int(match[1]) if match else None
+
+    def steps(self) -> list[int]:
+        """The numbers of the files on disk, in ascending order."""
+        filesystem, folder = fsspec.core.url_to_fs(self.folder)
+        filesystem.invalidate_cache()
+        if not filesystem.isdir(folder):
+            return []
+        named = [(self.step(path), path) for path in filesystem.ls(folder, detail=False)]
+        return sorted(step for step, path in named if step is not None and filesystem.isfile(path))
+
+    def latest(self) -> str | None:
+        """The path of the file with the highest number, or None if there is none."""
+        steps = self.steps()
+        return self.path(steps[-1]) if steps else None
+
+    def _validate(self) -> None:
+        try:
+            if local_path(self.folder) is None:
+                filesystem, probe = fsspec.core.url_to_fs(f"{self._prefix}.{secrets.token_hex(8)}.probe")
+                filesystem.makedirs(probe.rpartition("/")[0], exist_ok=True)
+                filesystem.pipe(probe, b"probe")
+                filesystem.rm(probe)
+            else:
+                folder = Path(self.folder).absolute()
+                existing = next(parent for parent in (folder, *folder.parents) if os.path.lexists(parent))
+                with tempfile.TemporaryDirectory(prefix=".probe", dir=existing) as scratch:
+                    Path(scratch, self.name).write_bytes(b"probe")
+        except OSError as error:
+            raise type(error)(
+                f"The checkpoint folder {self.folder} cannot be made or written: {error.strerror or error}. "
+                "Choose another folder, or correct its permissions."
+            ) from error

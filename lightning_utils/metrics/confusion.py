@@ -1,0 +1,129 @@
+"""Precision and recall, pooled over a set of classes."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_utils._arguments import whole_number
+from lightning_utils.metrics.counts import CountingMetric, check_labels, fraction, prepare
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def _class_list(classes: Iterable[int] | None, num_classes: int) -> list[int]:
+    if classes is None:
+        return list(range(num_classes))
+    values = classes.tolist() if isinstance(classes, Tensor) else classes
+    chosen = [whole_number("classes", label, None) for label in values]
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise ValueError(f"`classes` must name at least one class, and each only once, got {chosen}.")
+    check_labels("classes", torch.tensor(chosen), num_classes)
+    return chosen
+
+
+def _pooled(counts: Tensor, classes: list[int]) -> tuple[Tensor, Tensor]:
+    """Precision and recall from a confusion matrix, which may have a further column for no prediction."""
+    correct = counts.diagonal()[classes].sum()
+    return fraction(correct, counts.sum(0)[classes].sum()), fraction(correct, counts.sum(1)[classes].sum())
+
+
+def confusion_precision_recall(confusion_matrix: Tensor, classes: Iterable[int] | None = None) -> tuple[Tensor, Tensor]:
+    """Return precision and recall pooled over `classes`, from a matrix whose rows are the targets.
+
+    >>> confusion_precision_recall(torch.tensor([[3, 1], [2, 4]]), classes=[0])
+    (tensor(0.6000), tensor(0.7500))
+    """
+    counts = torch.as_tensor(confusion_matrix)
+    if counts.ndim != 2 or counts.shape[0] != counts.shape[1]:
+        raise ValueError(f"A confusion matrix must be square, got shape {tuple(counts.shape)}.")
+    if not bool((counts >= 0).all()):
+        raise ValueError("A confusion matrix holds counts, but this one has a negative entry or a NaN.")
+    if counts.is_floating_point():
+        counts = counts.to(torch.promote_types(counts.dtype, torch.float32))
+    return _pooled(counts, _class_list(classes, len(counts)))
+
+
+class _ConfusionMetric(CountingMetric):
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        classes: Sequence[int] | None = None,
+        num_crops: int = 1,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Count predictions, given as scores or as labels, against their targets.
+
+        Args:
+            num_classes: The number of classes.
+            classes: The classes to pool over, as a range or a list. Over all of them, the default,
+                precision and recall both equal accuracy.
+            num_crops: This many consecutive rows belong to one target, and their scores are summed.
+            ignore_index: A target value whose samples are left out.
+            kwargs: The options of `torchmetrics.Metric`.
+        """
+        super().__init__(num_classes, num_crops, ignore_index, **kwargs)
+        self.classes = _class_list(classes, self.num_classes)
+        # The last column counts the rows with a NaN, which predict no class.
+        self._add_counts("confusion", self.num_classes, self.num_classes + 1)
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        if preds.ndim == 1 and preds.is_floating_point():
+            raise TypeError(
+                f"Predictions of shape (rows,) must be integer labels, got {preds.dtype}. "
+                f"Scores need shape (rows, {self.num_classes})."
+            )
+        preds, target = prepare(preds, target, self.num_classes, self.num_crops, self.ignore_index)
+        if preds.ndim == 1:
+            predicted = preds.long()
+            check_labels("preds", predicted, self.num_classes)
+        else:
+            best, predicted = preds.max(1)
+            predicted.masked_fill_(best.isnan(), self.num_classes)
+        self._count(predicted.add(target, alpha=self.num_classes + 1))
+
+    @property
+    def confusion_matrix(self) -> Tensor:
+        """The counts so far, with targets in rows. Under DDP it sums all ranks, so all must ask for it."""
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self._counts[:, :-1].clone()
+
+    def plot_confusion(
+        self, class_names: Sequence[str] | None = None, *, normalize: bool = False, ax: "Axes | None" = None
+    ) -> Any:
+        """Draw the confusion matrix, and return the figure and the axes as `plot` does.
+
+        Args:
+            class_names: A name for each class.
+            normalize: Show each row as fractions of its sum.
+            ax: Axes to draw in. By default, a new figure that grows with the number of classes.
+        """
+        from lightning_utils.metrics.plot import draw_confusion
+
+        return draw_confusion(self.confusion_matrix.cpu().numpy(), class_names, normalize, ax)
+
+
+class ConfusionPrecision(_ConfusionMetric):
+    """Of the samples predicted to be in `classes`, the fraction predicted correctly; 0 if there are none.
+
+    >>> ConfusionPrecision(3, classes=[0])(torch.tensor([0, 0, 2]), torch.tensor([0, 1, 2]))
+    tensor(0.5000)
+    """
+
+    def compute(self) -> Tensor:
+        return _pooled(self._counts, self.classes)[0]
+
+
+class ConfusionRecall(_ConfusionMetric):
+    """Of the samples whose target is in `classes`, the fraction predicted correctly; 0 if there are none.
+
+    >>> ConfusionRecall(3, classes=[0])(torch.tensor([0, 0, 2]), torch.tensor([0, 1, 2]))
+    tensor(1.)
+    """
+
+    def compute(self) -> Tensor:
+        return _pooled(self._counts, self.classes)[1]

@@ -1,0 +1,94 @@
+"""Top-k accuracy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_utils._arguments import whole_number
+from lightning_utils.metrics.counts import CountingMetric, fraction, prepare
+
+
+def target_ranks(
+    scores: Tensor, target: Tensor, num_classes: int, num_crops: int = 1, ignore_index: int | None = None
+) -> Tensor:
+    """How many classes come before each target, or `num_classes` for a row with a NaN. Nothing is sorted."""
+    _check_scores(scores)
+    scores, target = prepare(scores, target, num_classes, num_crops, ignore_index)
+    own = scores.gather(1, target[:, None])
+    # Comparing into floats is vectorized on the CPU; comparing into booleans and summing them is not.
+    flags = torch.empty(scores.shape, dtype=torch.float32, device=scores.device)
+    ranks = torch.gt(scores, own, out=flags).sum(1)
+    behind = torch.lt(scores, own, out=flags).sum(1)
+    if bool(((ranks + behind) != num_classes - 1).any()):  # some row has a tie or a NaN
+        earlier = torch.arange(num_classes, device=scores.device) < target[:, None]
+        ranks += torch.eq(scores, own, out=flags).mul_(earlier).sum(1)
+        ranks.masked_fill_(scores.amax(1).isnan(), num_classes)
+    return ranks.long()
+
+
+def _check_scores(scores: Tensor) -> None:
+    if scores.ndim != 2:
+        raise ValueError(f"Top-k needs scores of shape (rows, classes), got {tuple(scores.shape)}.")
+
+
+def topk_accuracy(
+    scores: Tensor,
+    target: Tensor,
+    top_k: int | Sequence[int] = (1, 5),
+    *,
+    num_crops: int = 1,
+    ignore_index: int | None = None,
+) -> Tensor:
+    """Return the fraction of targets among the k highest scores, for each k. See `TopKAccuracy`.
+
+    >>> scores = torch.tensor([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
+    >>> topk_accuracy(scores, torch.tensor([1, 1]), top_k=(1, 2))
+    tensor([0.5000, 1.0000])
+    """
+    if not isinstance(top_k, Sequence):
+        return topk_accuracy(scores, target, [top_k], num_crops=num_crops, ignore_index=ignore_index)[0]
+    _check_scores(scores)
+    num_classes = scores.shape[1]
+    limits = [min(whole_number("top_k", k), num_classes) for k in top_k]
+    ranks = target_ranks(scores, target, num_classes, whole_number("num_crops", num_crops), ignore_index)
+    hits = (ranks[:, None] < ranks.new_tensor(limits)).sum(0)
+    return fraction(hits, ranks.new_tensor(len(ranks)))
+
+
+class TopKAccuracy(CountingMetric):
+    """The fraction of samples whose target is among the `top_k` highest scores.
+
+    Of tied scores the lower class index comes first, as in `argmax`. A row with a NaN is a miss.
+
+    Args:
+        num_classes: The number of scores in a row.
+        top_k: How many of the highest scores count. It may exceed `num_classes`.
+        num_crops: This many consecutive rows belong to one target, and their scores are summed.
+        ignore_index: A target value whose samples are left out.
+        kwargs: The options of `torchmetrics.Metric`.
+
+    >>> TopKAccuracy(3)(torch.tensor([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]]), torch.tensor([1, 1]))
+    tensor(0.5000)
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        top_k: int = 1,
+        *,
+        num_crops: int = 1,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_classes, num_crops, ignore_index, **kwargs)
+        self.top_k = whole_number("top_k", top_k)
+        # A histogram of ranks serves every k, so that siblings in a collection share one update.
+        self._add_counts("ranks", self.num_classes + 1)
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        self._count(target_ranks(preds, target, self.num_classes, self.num_crops, self.ignore_index))
+
+    def compute(self) -> Tensor:
+        return fraction(self._counts[: min(self.top_k, self.num_classes)].sum(), self._counts.sum())
