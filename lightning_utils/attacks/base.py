@@ -1,0 +1,83 @@
+"""What every attack needs around it: gradients, a model in eval mode, and that model left as it was."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def attack_mode(model: Callable, *, snapshot: bool = False) -> Iterator[None]:
+    """Let gradients reach the input of `model` and nothing else, in eval mode, also under inference mode.
+
+    With `snapshot`, its parameters, buffers and gradients are put back too, whatever the attack did.
+    """
+    owner = getattr(model, "__self__", model)  # a bound `forward` stands for its module
+    module = owner if isinstance(owner, nn.Module) else nn.Identity()
+    modes = {inner: inner.training for inner in module.modules()}
+    parameters = {parameter: (parameter.requires_grad, parameter.grad) for parameter in module.parameters()}
+    with torch.inference_mode(False), torch.enable_grad():
+        state = {**dict(module.named_parameters()), **dict(module.named_buffers())} if snapshot else {}
+        values = {name: tensor.detach().clone() for name, tensor in state.items()}
+        try:
+            module.eval()
+            for parameter in parameters:
+                parameter.requires_grad, parameter.grad = False, None
+            yield
+        finally:
+            for name, value in values.items():
+                path, _, attribute = name.rpartition(".")
+                setattr(module.get_submodule(path), attribute, state[name])
+                with torch.inference_mode(state[name].is_inference()):
+                    state[name].data.copy_(value)
+            for parameter, (requires_grad, grad) in parameters.items():
+                parameter.requires_grad, parameter.grad = requires_grad, grad
+            for inner, training in modes.items():
+                inner.training = training
+
+
+class Attack(ABC):
+    """The base of our attacks. Call one as `attack(model, images, labels)`; to write one, define `perturb`.
+
+    The call checks the images, works under inference mode, and leaves the model as it was.
+    """
+
+    def __call__(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
+        """Return adversarial versions of `images`, whose true classes are `labels`."""
+        if not images.is_floating_point():
+            raise TypeError(f"Attacks need floating-point images in [0, 1], got {images.dtype}.")
+        if labels.shape != images.shape[:1] or labels.is_floating_point():
+            raise ValueError(
+                f"Attacks need one integer label for each of the {len(images)} images, "
+                f"got {labels.dtype} of shape {tuple(labels.shape)}."
+            )
+        if not len(images):
+            return images.detach().clone()
+        low, high = torch.stack(images.detach().aminmax()).tolist()
+        if not (low >= 0 and high <= 1):
+            raise ValueError(
+                f"Attacks need images in [0, 1], but these range from {low:.3g} to {high:.3g}. Use the DataModule's "
+                "`normalize=False`, and normalize inside the model with `mean` and `std`."
+            )
+        with attack_mode(model):
+            return self.perturb(model, images.detach().clone(), labels.long().clone()).detach()
+
+    @abstractmethod
+    def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
+        """Attack checked copies of the images, with gradients on and the model in eval mode."""
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({options})"
+
+
+def run_attack(attack: Callable, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    """Run any attack, ours or a stranger's, and leave `model` and the batch exactly as they were."""
+    with attack_mode(model, snapshot=not type(attack).__module__.startswith("lightning_utils.attacks.gradient")):
+        attacked = attack(model, images.detach().clone(), labels.clone())
+    if not isinstance(attacked, Tensor) or attacked.shape != images.shape:
+        got = f"shape {tuple(attacked.shape)}" if isinstance(attacked, Tensor) else type(attacked).__name__
+        raise TypeError(f"An attack must return images of shape {tuple(images.shape)}, but {attack!r} returned {got}.")
+    return attacked.detach().to(images)

@@ -1,0 +1,116 @@
+"""Robust accuracy for any classifier."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+
+from lightning_utils._arguments import whole_number
+from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils.attacks.base import Attack, run_attack
+from lightning_utils.metrics.topk import target_ranks
+
+_IMAGE_KEYS = ("image", "images", "pixel_values", "input", "inputs", "x")
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+
+
+class AdversarialEvaluation(Callback):
+    """Log `val_<name>_top1` and `test_<name>_top1`: the fraction of images that are right both clean and attacked.
+
+    The module's `forward` must map images in [0, 1] to scores. Batches are `(images, labels, ...)`, or dicts
+    with keys such as "image" and "label".
+
+    Args:
+        attack: Any callable `(model, images, labels) -> images`.
+        name: The middle of the logged names. Several of these callbacks need different ones.
+        max_val_batches: During `fit`, attack only the first so many validation batches of each rank.
+    """
+
+    def __init__(self, attack: Attack | Callable, *, name: str = "robust", max_val_batches: int | None = None) -> None:
+        if not callable(attack) or isinstance(attack, type):
+            raise TypeError(
+                f"`attack` must be a callable (model, images, labels) -> images, such as PGD(), got {attack!r}."
+            )
+        self.attack, self.name = attack, name
+        self.max_val_batches = None if max_val_batches is None else whole_number("max_val_batches", max_val_batches)
+        self._counts = torch.zeros(0, 2, dtype=torch.long)  # robust and all images, for each dataloader
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_mixed_imports(self, trainer)
+        names = [other.name for other in trainer.callbacks if isinstance(other, AdversarialEvaluation)]  # type: ignore[attr-defined]
+        if names.count(self.name) > 1:
+            raise ValueError(f"Two AdversarialEvaluation callbacks are called {self.name!r}. Give each its own `name`.")
+        if not is_overridden("forward", pl_module):
+            raise TypeError(
+                f"AdversarialEvaluation needs {type(pl_module).__name__} to have a `forward` from images to scores."
+            )
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._counts = torch.zeros(
+            len(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches),
+            2,
+            dtype=torch.long,
+        )
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._counts = torch.zeros(len(trainer.num_test_batches), 2, dtype=torch.long)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if trainer.state.fn == "fit" and self.max_val_batches is not None and batch_idx >= self.max_val_batches:
+            return
+        images, labels = _images_and_labels(batch)
+        if not len(images):
+            return
+        # Random starts repeat from one evaluation to the next, and do not disturb the training's draws.
+        seed = (torch.initial_seed() + batch_idx * trainer.world_size + trainer.global_rank) % 2**63
+        with isolate_rng(include_cuda=images.is_cuda):
+            (torch.manual_seed if images.is_cuda else torch.default_generator.manual_seed)(seed)
+            # Outside autocast: coarse gradients would weaken the attack.
+            attacked = run_attack(self.attack, pl_module, images, labels)
+            if attacked.isnan().any():
+                raise ValueError(f"{self.attack!r} returned images with NaN, so robust accuracy has no meaning.")
+            with trainer.precision_plugin.forward_context():
+                robust = _is_right(pl_module(images), labels) & _is_right(pl_module(attacked), labels)
+        self._counts[dataloader_idx] += torch.tensor([int(robust.sum()), len(robust)])
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        counts = trainer.strategy.reduce(self._counts.to(pl_module.device), reduce_op="sum")
+        for index, (robust, total) in enumerate(counts.tolist()):
+            suffix = f"/dataloader_idx_{index}" if len(counts) > 1 else ""
+            name = f"{'test' if trainer.testing else 'val'}_{self.name}_top1{suffix}"
+            if total:
+                pl_module.log(name, robust / total, prog_bar=True, sync_dist=True, add_dataloader_idx=False)
+
+    on_test_epoch_end = on_validation_epoch_end
+
+
+def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
+    pair: Sequence[Any] = ()
+    if isinstance(batch, Mapping):
+        pair = [next((batch[key] for key in keys if key in batch), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
+    elif isinstance(batch, Sequence):
+        pair = batch[:2]
+    if len(pair) != 2 or not all(isinstance(item, Tensor) for item in pair):
+        raise TypeError(
+            f"AdversarialEvaluation needs batches of (images, labels), or dicts with one of {_IMAGE_KEYS} "
+            f"and one of {_LABEL_KEYS}, got a {type(batch).__name__} without them."
+        )
+    return pair[0], pair[1]
+
+
+def _is_right(scores: Tensor, labels: Tensor) -> Tensor:
+    return target_ranks(scores, labels, scores.shape[-1]) == 0

@@ -1,0 +1,171 @@
+"""A LightningModule for image classification."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torchmetrics import MetricCollection
+
+from lightning_utils._arguments import real_number, whole_number
+from lightning_utils.attacks.base import Attack, run_attack
+from lightning_utils.attacks.gradient import weakened
+from lightning_utils.metrics.loss import MeanLoss
+from lightning_utils.metrics.topk import TopKAccuracy
+from lightning_utils.models.normalize import NormalizeByChannelMeanStd
+from lightning_utils.schedules import Schedule
+
+
+class ImageClassifier(LightningModule):
+    """Train `net` by cross-entropy, and log `train_loss` and the `val_` and `test_` `loss`, `top1` and `top5`.
+
+    `forward` normalizes, so that inputs and attack budgets are in pixel units.
+
+    Args:
+        net: A network from images to scores.
+        num_classes: The number of scores.
+        mean: Each channel's mean. Leave it out, with `std`, if the images come normalized.
+        std: Each channel's standard deviation.
+        optimizer: Makes the optimizer from the parameters.
+        lr_scheduler: A schedule that spans the run, such as CosineSchedule, or what makes one of torch's
+            schedulers from the optimizer. By default the rate is constant.
+        lr_interval: When one of torch's schedulers steps. By default OneCycleLR and CyclicLR do at each
+            step, and the others at each epoch.
+        label_smoothing: The share of the training target that is spread over all classes.
+        attack: Train on the images that this attack returns.
+        attack_warmup_epochs: Raise the attack's budget linearly from zero over this many epochs.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        num_classes: int,
+        *,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        optimizer: Callable[[Iterable], Optimizer] = torch.optim.Adam,
+        lr_scheduler: Schedule | Callable[[Optimizer], LRScheduler] | None = None,
+        lr_interval: Literal["step", "epoch"] | None = None,
+        label_smoothing: float = 0.0,
+        attack: Attack | Callable | None = None,
+        attack_warmup_epochs: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if (mean is None) != (std is None):
+            raise ValueError("Pass both `mean` and `std`, or neither.")
+        if not callable(optimizer):
+            raise TypeError("`optimizer` must make an optimizer, as `functools.partial(torch.optim.SGD, lr=0.1)` does.")
+        if lr_interval not in (None, "step", "epoch"):
+            raise ValueError(f'`lr_interval` must be "step" or "epoch", got {lr_interval!r}.')
+        self.normalize: nn.Module = nn.Identity()
+        if mean is not None and std is not None:
+            if any(type(module).__name__ == "NormalizeByChannelMeanStd" for module in net.modules()):
+                raise ValueError(
+                    "`net` has a normalization layer, so `mean` and `std` would normalize twice. Leave them out."
+                )
+            self.normalize = NormalizeByChannelMeanStd(mean, std)
+            mean, std = self.normalize.mean.tolist(), self.normalize.std.tolist()
+        self.net = net
+        # The arguments are rebound to plain types, which `save_hyperparameters` reads and `weights_only` can load.
+        self.num_classes = num_classes = whole_number("num_classes", num_classes)
+        self.label_smoothing = label_smoothing = real_number("label_smoothing", label_smoothing, 1)
+        self.attack_warmup_epochs = attack_warmup_epochs = real_number("attack_warmup_epochs", attack_warmup_epochs)
+        self.attack = attack
+        self._make_optimizer, self._lr_scheduler, self._lr_interval = optimizer, lr_scheduler, lr_interval
+        self.save_hyperparameters(ignore=["net", "optimizer", "lr_scheduler", "attack"])
+        if "_instantiator" in self.hparams:  # LightningCLI describes those objects in plain dicts
+            self.save_hyperparameters()
+
+        metrics = MetricCollection({f"top{k}": TopKAccuracy(num_classes, k) for k in (1, 5)})
+        self.val_metrics, self.test_metrics = metrics.clone("val_"), metrics.clone("test_")
+        self.val_loss, self.test_loss = MeanLoss(), MeanLoss()
+        self._range_checked = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(self.normalize(images))
+
+    def _scores(self, images: Tensor) -> Tensor:
+        # Our DataModules refuse to normalize twice. Of other data, the first batch tells.
+        if not self._range_checked and isinstance(self.normalize, NormalizeByChannelMeanStd):
+            self._range_checked = True
+            if images.amin() < -0.4:
+                rank_zero_warn(
+                    f"The images reach {images.amin():.2f}, as if they were normalized already, and ImageClassifier "
+                    "would normalize them twice. If so, leave out its `mean` and `std`."
+                )
+        scores = self(images)
+        if scores.shape[1:] != (self.num_classes,):
+            raise ValueError(
+                f"`net` gives scores of shape {tuple(scores.shape)}, but `num_classes` is {self.num_classes}."
+            )
+        return scores.to(torch.promote_types(scores.dtype, torch.float32))
+
+    def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
+        images, labels = batch[:2]
+        if self.attack is not None:
+            epochs = self.current_epoch + (batch_idx + 1) / self.trainer.num_training_batches
+            fraction = epochs / self.attack_warmup_epochs if self.attack_warmup_epochs else 1.0
+            images = run_attack(weakened(self.attack, fraction), self, images, labels)
+        loss = functional.cross_entropy(self._scores(images), labels, label_smoothing=self.label_smoothing)
+        self.log("train_loss", loss, prog_bar=True, batch_size=len(images))
+        return loss
+
+    def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._evaluate(batch, self.val_metrics, self.val_loss)
+
+    def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
+        self._evaluate(batch, self.test_metrics, self.test_loss)
+
+    def _evaluate(self, batch: Sequence[Tensor], metrics: MetricCollection, loss: MeanLoss) -> None:
+        images, labels = batch[:2]
+        # A rank gets an empty batch when there are fewer images than ranks, and not every network takes one.
+        scores = self._scores(images if len(images) else images.new_zeros(1, *images.shape[1:]))[: len(images)]
+        metrics.update(scores, labels)
+        loss.update(functional.cross_entropy(scores, labels, reduction="none"))
+        self.log_dict(metrics, prog_bar=True)
+        self.log(f"{metrics.prefix}loss", loss)
+
+    def on_validation_epoch_start(self) -> None:
+        # Lightning resets them after an epoch, but not after an interrupted one.
+        self.val_metrics.reset()
+        self.val_loss.reset()
+
+    def on_test_epoch_start(self) -> None:
+        self.test_metrics.reset()
+        self.test_loss.reset()
+
+    def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Return the scores (logits) of the images."""
+        return self(batch if isinstance(batch, Tensor) else batch[0])
+
+    def configure_optimizers(self) -> Any:
+        optimizer, make = self._make_optimizer(self.parameters()), self._lr_scheduler
+        if make is None:
+            return optimizer
+        if isinstance(make, Schedule):
+            total = self._total_steps()
+            # Each step takes the factor at its middle, so that neither the first nor the last has rate 0.
+            spanning = LambdaLR(optimizer, lambda step: make.factor(min((step + 0.5) / total, 1.0)))
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": spanning, "interval": "step"}}
+        parameters = inspect.signature(make).parameters
+        unset = [name for name in ("total_steps", "epochs") if name in parameters and parameters[name].default is None]
+        scheduler = make(optimizer, **({"total_steps": self._total_steps()} if len(unset) == 2 else {}))
+        interval = self._lr_interval or ("step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch")
+        monitor = "val_loss" if isinstance(scheduler, ReduceLROnPlateau) else None
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": interval, "monitor": monitor},
+        }
+
+    def _total_steps(self) -> int:
+        total = self.trainer.estimated_stepping_batches
+        if not 0 <= total < math.inf:
+            raise ValueError("A schedule that spans the run needs its length: set `max_epochs` or `max_steps`.")
+        return max(int(total), 1)

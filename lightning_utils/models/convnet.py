@@ -1,0 +1,48 @@
+"""A small network for quick experiments."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_utils._arguments import whole_number
+
+
+class ConvNet(nn.Module):
+    """Four convolutions with BatchNorm and two Linear layers, for images of any size.
+
+    Args:
+        num_classes: The number of outputs.
+        in_channels: The channels of an image.
+        width: The channels of the first convolution. The later ones have two, two and four times as many.
+    """
+
+    def __init__(self, num_classes: int = 10, in_channels: int = 3, *, width: int = 16) -> None:
+        super().__init__()
+        width = whole_number("width", width)
+
+        def block(inputs: int, outputs: int, pool: bool) -> list[nn.Module]:
+            # Pooling first leaves BatchNorm and ReLU a quarter of the work.
+            pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
+            return [
+                nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+                *pooling,
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(),
+            ]
+
+        self.features = nn.Sequential(
+            *block(whole_number("in_channels", in_channels), width, pool=True),
+            *block(width, 2 * width, pool=False),
+            *block(2 * width, 2 * width, pool=True),
+            *block(2 * width, 4 * width, pool=False),
+            nn.AdaptiveAvgPool2d(3),
+        )
+        self.head = nn.Sequential(
+            nn.Flatten(),
+            nn.Linear(36 * width, 8 * width),
+            nn.ReLU(),
+            nn.Linear(8 * width, whole_number("num_classes", num_classes)),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Convolutions and pooling are about 1.5 times as fast on the CPU in this layout.
+        return self.head(self.features(images.to(memory_format=torch.channels_last)))

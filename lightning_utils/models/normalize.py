@@ -1,0 +1,40 @@
+"""Normalization as a layer, so that a model's inputs and attack budgets stay in pixel units."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class NormalizeByChannelMeanStd(nn.Module):
+    """Subtract `mean` and divide by `std`, channel by channel. Its state dict is that of advertorch's layer.
+
+    >>> NormalizeByChannelMeanStd([0.5], [0.25])(torch.ones(1, 1, 1, 1))
+    tensor([[[[2.]]]])
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float] | Tensor, std: Sequence[float] | Tensor) -> None:
+        super().__init__()
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(
+                name, torch.as_tensor(values, dtype=torch.get_default_dtype()).detach().flatten().clone()
+            )
+        if len(self.mean) != len(self.std):
+            raise ValueError(f"`mean` has {len(self.mean)} channels and `std` has {len(self.std)}.")
+        if not ((self.std > 0).all() and self.std.isfinite().all() and self.mean.isfinite().all()):
+            raise ValueError(f"`std` must be above zero and both must be finite, got {self.extra_repr()}.")
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Broadcasting would silently turn a grey image into a colour one.
+        if not isinstance(images, torch.fx.Proxy) and images.shape[-3:-2] != self.mean.shape:
+            raise ValueError(
+                f"`mean` and `std` are for {len(self.mean)} channels, "
+                f"but the images (NCHW) have shape {tuple(images.shape)}."
+            )
+        return (images - self.mean[:, None, None]) / self.std[:, None, None]
+
+    def extra_repr(self) -> str:
+        return f"mean={[round(x, 4) for x in self.mean.tolist()]}, std={[round(x, 4) for x in self.std.tolist()]}"

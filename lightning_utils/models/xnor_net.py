@@ -1,0 +1,50 @@
+"""VGG-small with binary inputs to its convolutions."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_utils._arguments import whole_number
+from lightning_utils.binary.activation import ActivationGradient, BinaryActivation
+
+
+class XNORNet(nn.Module):
+    """VGG-small in XNOR-Net's block order: BatchNorm, sign, convolution, pool. Train it with `BinarizeWeights`.
+
+    The first convolution and the Linear layer stay real.
+
+    Args:
+        num_classes: The number of outputs.
+        in_channels: The channels of an image.
+        width: The channels of the first two convolutions. The other pairs have two and four times as many.
+        gradient: The surrogate gradient of the signs.
+    """
+
+    def __init__(
+        self,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        *,
+        width: int = 128,
+        gradient: ActivationGradient = "ste",
+    ) -> None:
+        super().__init__()
+        width = whole_number("width", width)
+        layers: list[nn.Module] = [nn.Conv2d(whole_number("in_channels", in_channels), width, 3, padding=1, bias=False)]
+        for inputs, outputs in ((1, 1), (1, 2), (2, 2), (2, 4), (4, 4)):
+            # The bias keeps an untrained network's sums off exactly 0, where rounding would decide their sign.
+            convolution = nn.Conv2d(inputs * width, outputs * width, 3, padding=1)
+            layers += [nn.BatchNorm2d(inputs * width), BinaryActivation(gradient=gradient), convolution]
+            if inputs == outputs:
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        self.features = nn.Sequential(*layers)
+        self.head = nn.Sequential(
+            nn.BatchNorm2d(4 * width),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(4),
+            nn.Flatten(),
+            nn.Linear(64 * width, whole_number("num_classes", num_classes)),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Convolutions and pooling are about 1.5 times as fast on the CPU in this layout.
+        return self.head(self.features(images.to(memory_format=torch.channels_last)))
