@@ -1,0 +1,93 @@
+"""What training does to the weights."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_utils._arguments import whole_number
+from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils.binary.forward import BinaryForward
+from lightning_utils.binary.selection import weight_of
+
+
+class WeightStatistics(Callback):
+    """Log the size of each weight and of its gradient, and how the signs of binary layers move.
+
+    The names are `weight_min/`, `weight_max/`, `weight_mean/`, `grad_min/`, `grad_max/` and `grad_mean/`,
+    all of magnitudes, followed by the parameter's name. Binary layers add `sign_flips/`, the share of signs
+    that differ from the previous record, and `at_clamp/`, the share of real weights at -1 or 1.
+
+    Args:
+        every_n_steps: Record at every so many optimizer steps, before clipping and after any unscaling.
+    """
+
+    def __init__(self, every_n_steps: int = 50) -> None:
+        self.every_n_steps = whole_number("every_n_steps", every_n_steps)
+        self._signs: dict[Tensor, Tensor] = {}
+        self._record: dict[str, Tensor] = {}
+        self._steps: dict[Optimizer, int] = {}
+        self._seen: set[Optimizer] = set()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        refuse_mixed_imports(self, trainer)
+        if stage == "fit" and not trainer.loggers:
+            rank_zero_warn(
+                "WeightStatistics has no logger to write to, so its values reach only `trainer.callback_metrics`."
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        binary = [m for m in pl_module.modules() if isinstance(vars(m).get("forward"), BinaryForward)]
+        self._signs = {weight_of(layer): weight_of(layer) < 0 for layer in binary}
+        # `global_step` counts the steps of all optimizers together, so each has a count of its own.
+        self._steps = dict.fromkeys(trainer.optimizers, trainer.global_step // max(len(trainer.optimizers), 1))
+
+    @torch.no_grad()
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if optimizer in self._seen:  # LBFGS comes here once for each evaluation
+            return
+        self._seen.add(optimizer)
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        if self._steps[optimizer] % self.every_n_steps:
+            return
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # Lightning unscales before this hook, except for fused optimizers, which do that as they step.
+        scale = scaler.get_scale() if scaler is not None and optimizer.defaults.get("fused") else 1.0
+        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        for name, weight in pl_module.named_parameters():
+            if weight not in stepped or name.rpartition(".")[2].startswith("bias") or not weight.numel():
+                continue
+            self._describe("weight", name, weight)
+            if weight.grad is not None:
+                self._describe("grad", name, weight.grad.to_dense().float() / scale)
+            if weight in self._signs:
+                signs = weight < 0
+                self._record[f"sign_flips/{name}"] = (signs != self._signs[weight]).float().mean()
+                self._record[f"at_clamp/{name}"] = (weight.abs() >= 1).float().mean()
+                self._signs[weight] = signs
+
+    def _describe(self, kind: str, name: str, values: Tensor) -> None:
+        magnitude = values.abs().float()
+        for statistic, value in (
+            ("min", magnitude.min()),
+            ("max", magnitude.max()),
+            ("mean", magnitude.mean()),
+        ):
+            self._record[f"{kind}_{statistic}/{name}"] = value
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        record, self._record, self._seen = self._record, {}, set()
+        if record:
+            # `self.log` would reach the loggers only when the Trainer's `log_every_n_steps` agrees.
+            trainer.callback_metrics.update(record)
+            values = dict(zip(record, torch.stack(list(record.values())).tolist(), strict=True))
+            for logger in trainer.loggers:
+                logger.log_metrics(values, step=trainer.global_step - 1)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._signs, self._steps = {}, {}
