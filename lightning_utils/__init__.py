@@ -1,0 +1,47 @@
+"""DataModules, binary-weight training, metrics, checkpoints and attacks for PyTorch Lightning."""
+
+from lightning_utils.callbacks import (
+    AdversarialEvaluation,
+    BinarizeWeights,
+    TeeOutput,
+    TemplateCheckpoint,
+    WeightStatistics,
+)
+from lightning_utils.checkpoints import CheckpointPath
+from lightning_utils.classifier import ImageClassifier
+from lightning_utils.data import (
+    CIFAR10DataModule,
+    CIFAR100DataModule,
+    DigitsDataModule,
+    ETH80DataModule,
+    ImageDataModule,
+    ImageFolderDataModule,
+    MNISTDataModule,
+    SVHNDataModule,
+    TensorDataModule,
+    TinyImageNetDataModule,
+)
+from lightning_utils.metrics import ConfusionPrecision, ConfusionRecall, TopKAccuracy
+
+__all__ = [
+    "AdversarialEvaluation",
+    "BinarizeWeights",
+    "CIFAR10DataModule",
+    "CIFAR100DataModule",
+    "CheckpointPath",
+    "ConfusionPrecision",
+    "ConfusionRecall",
+    "DigitsDataModule",
+    "ETH80DataModule",
+    "ImageClassifier",
+    "ImageDataModule",
+    "ImageFolderDataModule",
+    "MNISTDataModule",
+    "SVHNDataModule",
+    "TeeOutput",
+    "TemplateCheckpoint",
+    "TensorDataModule",
+    "TinyImageNetDataModule",
+    "TopKAccuracy",
+    "WeightStatistics",
+]

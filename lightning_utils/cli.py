@@ -1,0 +1,139 @@
+"""The `lightning-utils` command."""
+
+import argparse
+import csv
+import itertools
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import fsspec
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from lightning_utils.binary.packing import pack_state
+from lightning_utils.checkpoints.weights import read_state_dict
+from lightning_utils.classifier import ImageClassifier
+from lightning_utils.data import ImageDataModule
+
+__all__ = ["main"]
+
+
+def _free_path(folder: str, stem: str, suffix: str, same_as: str | None = None) -> str | None:
+    """The first of stem, stem.1, stem.2, ... that is not taken, or None if one already holds `same_as`."""
+    for number in itertools.count():
+        path = os.path.join(folder, f"{stem}.{number}{suffix}" if number else stem + suffix)
+        filesystem, inner = fsspec.core.url_to_fs(path)
+        if not filesystem.exists(inner):
+            return path
+        if same_as is not None and filesystem.cat_file(inner) == same_as.encode():
+            break
+    return None
+
+
+class _KeepConfigs(SaveConfigCallback):
+    """Save the config beside the earlier ones, so that a job can be restarted into its own folder."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder = trainer.log_dir
+        if trainer.is_global_zero and folder is not None:
+            text = self.parser.dump(self.config, skip_none=False)
+            if path := _free_path(folder, "config" if stage == "fit" else f"config.{stage.lower()}", ".yaml", text):
+                with fsspec.open(path, "wb") as file:
+                    file.write(text.encode())
+
+
+class _WritePredictions(BasePredictionWriter):
+    """Write the predicted class of each test image to a table in the run's folder."""
+
+    def __init__(self, class_names: list[str]) -> None:
+        super().__init__("epoch")
+        self.class_names = class_names
+
+    def write_on_epoch_end(
+        self, trainer: Trainer, pl_module: LightningModule, predictions: Any, batch_indices: Any
+    ) -> None:
+        best = torch.cat(list(predictions)).float().softmax(1).max(1)
+        rows = list(zip(itertools.chain(*batch_indices[0]), best.indices.tolist(), best.values.tolist(), strict=True))
+        rows = [row for rank in range(trainer.world_size) for row in trainer.strategy.broadcast(rows, rank)]
+        folder = trainer.log_dir
+        if trainer.is_global_zero and folder is not None:
+            path = _free_path(folder, "predictions", ".csv")
+            with fsspec.open(path, "w", newline="", encoding="utf-8") as file:
+                table = csv.writer(file)
+                table.writerow(["index", "label", "class", "probability"])
+                table.writerows([i, label, self.class_names[label], f"{p:.6f}"] for i, label, p in sorted(rows))
+            rank_zero_info(f"Predictions are in {path}")
+
+
+def _mean(data: ImageDataModule) -> list[float] | None:
+    return None if data.is_normalized else list(data.mean)
+
+
+def _std(data: ImageDataModule) -> list[float] | None:
+    return None if data.is_normalized else list(data.std)
+
+
+class _CLI(LightningCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.link_arguments("data.num_classes", "model.num_classes", apply_on="instantiate")
+        for name in ("num_classes", "in_channels"):
+            parser.link_arguments(f"data.{name}", f"model.net.init_args.{name}", apply_on="instantiate")
+        parser.link_arguments("data", "model.mean", compute_fn=_mean, apply_on="instantiate")
+        parser.link_arguments("data", "model.std", compute_fn=_std, apply_on="instantiate")
+
+    def after_instantiate_classes(self) -> None:
+        if self.subcommand != "fit" and self.config[self.subcommand].ckpt_path is None:
+            rank_zero_warn("There is no `--ckpt_path`, so the network is evaluated with its untrained weights.")
+        if self.subcommand == "predict":
+            self.trainer.callbacks.append(_WritePredictions(self.datamodule.class_names))  # type: ignore[attr-defined]
+
+
+def _export(args: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("lightning-utils export", description="Write binary weights at one bit each.")
+    parser.add_argument("checkpoint", help="a checkpoint of a run with BinarizeWeights, or a state dict")
+    parser.add_argument("file", help="the safetensors file to write, for `load_packed`")
+    options = parser.parse_args(args)
+    try:
+        if os.path.exists(options.file) and os.path.samefile(options.checkpoint, options.file):
+            raise ValueError("The packed file would replace the checkpoint, and its real weights. Choose another name.")
+        state = read_state_dict(options.checkpoint)
+        pack_state(state, options.file)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+    weights, packed = sum(tensor.nbytes for tensor in state.values()), os.path.getsize(options.file)
+    whole = fsspec.core.url_to_fs(options.checkpoint)[0].size(options.checkpoint)
+    print(f"{options.checkpoint}: {whole:,} bytes, of which {weights:,} are the float state dict")
+    print(f"{options.file}: {packed:,} bytes, {weights / packed:.1f}x smaller than that state dict")
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run the command with `args`, or with those of the command line."""
+    words = list(sys.argv[1:] if args is None else args)
+    if words[:1] == ["export"]:
+        _export(words[1:])
+        return
+    with warnings.catch_warnings():
+        # Workers would only slow whole-batch loaders down. The other two are Lightning's own to fix.
+        warnings.filterwarnings("ignore", ".*does not have many workers")
+        warnings.filterwarnings("ignore", ".*LeafSpec")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargparse")
+        _CLI(
+            ImageClassifier,
+            ImageDataModule,
+            subclass_mode_data=True,
+            save_config_callback=_KeepConfigs,
+            seed_everything_default=42,
+            auto_configure_optimizers=False,
+            args=None if args is None else words,
+            parser_kwargs={
+                "prog": "lightning-utils",
+                "description": "Train and evaluate image classifiers.",
+                "epilog": "There is also `export CHECKPOINT FILE`, which writes binary weights at one bit each.",
+            },
+        )
