@@ -158,6 +158,7 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._mark_step_done(trainer)
+        self._count_resumed_epoch_once(trainer)
         self._step, self._saved_at_stop = trainer.global_step, False
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return

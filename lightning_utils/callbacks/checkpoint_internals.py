@@ -30,6 +30,12 @@ class ExtensibleCheckpoint(ModelCheckpoint, ABC):
         """Save nothing more at the present step."""
         self._last_global_step_saved = trainer.global_step
 
+    def _count_resumed_epoch_once(self, trainer: Trainer) -> None:
+        """With `max_steps` set, Lightning ends a resumed epoch again, and would stop an epoch before `max_epochs`."""
+        if trainer.fit_loop.restarted_on_epoch_end:
+            trainer.fit_loop.epoch_progress.total.processed -= 1
+            trainer.fit_loop.epoch_progress.current.processed -= 1
+
     def _save_now(self, trainer: Trainer, *, numbered: bool) -> None:
         """Save outside the usual triggers, unless this step is done."""
         if not self._should_skip_saving_checkpoint(trainer):

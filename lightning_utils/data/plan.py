@@ -1,6 +1,7 @@
 """Turn a DataModule's options into the rows of its three splits."""
 
 import difflib
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -79,7 +80,9 @@ def plan_splits(
 
     if test_split is not None and index.num_train == len(labels):
         with _blaming("test_split", test_split):
-            train, test = cut(train, test_split)
+            # A fraction is cut from all classes, so that `classes` cannot move a training image into the test set.
+            parts = cut(train if isinstance(test_split, numbers.Integral) else np.arange(len(labels)), test_split)
+            train, test = (part[np.isin(labels[part], classes)] for part in parts)
     needed = labels[draw(train, "val")] if val_split is None and sizes["val"] is not None else None
     with _blaming("val_split", val_split):
         train, val = cut(train, DEFAULT_VAL_SPLIT if val_split is None else val_split, needed)

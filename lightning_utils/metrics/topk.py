@@ -21,7 +21,7 @@ def target_ranks(
     flags = torch.empty(scores.shape, dtype=torch.float32, device=scores.device)
     ranks = torch.gt(scores, own, out=flags).sum(1)
     behind = torch.lt(scores, own, out=flags).sum(1)
-    if bool(((ranks + behind) != num_classes - 1).any()):  # some row has a tie or a NaN
+    if num_classes == 1 or bool(((ranks + behind) != num_classes - 1).any()):  # a tie or a NaN, perhaps
         earlier = torch.arange(num_classes, device=scores.device) < target[:, None]
         ranks += torch.eq(scores, own, out=flags).mul_(earlier).sum(1)
         ranks.masked_fill_(scores.amax(1).isnan(), num_classes)

@@ -1,0 +1,55 @@
+"""Keep the tests, and the docstrings' examples, off the network, the screen and the checkout."""
+
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+os.environ.update(MPLBACKEND="Agg", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", NUMBA_NUM_THREADS="2")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Iterator[None]:
+    import matplotlib.pyplot as plt
+    import torch
+
+    resolve, environment = socket.getaddrinfo, dict(os.environ)
+
+    def loopback_only(host: Any, *args: Any, **kwargs: Any) -> Any:
+        if host not in (None, "localhost", "127.0.0.1", "::1"):
+            pytest.fail(f"A test tried to reach {host}.")
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.chdir(tmp_path)
+    os.environ.update(no_proxy="*", NO_PROXY="*")
+    torch.manual_seed(0)
+    yield
+    plt.close("all")
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Skip what needs a GPU where there is none."""
+    import torch
+
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def samples() -> Path:
+    """The folder of real datasets."""
+    if not (folder := os.environ.get("LIGHTNING_UTILS_SAMPLES")):
+        pytest.skip("set LIGHTNING_UTILS_SAMPLES to a folder that holds the six datasets' archives")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Where the real datasets are decoded to."""
+    return tmp_path_factory.mktemp("cache")

@@ -1,0 +1,86 @@
+"""Fingerprints of tensors and of plain data. Both are SHA-256 in hexadecimal, and stay the same in every release."""
+
+import argparse
+import dataclasses
+import enum
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def _hash(kind: str, *parts: Any) -> bytes:
+    hasher = hashlib.sha256(f"{kind}:".encode())
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()
+
+
+def _of_tensor(tensor: Tensor) -> bytes:
+    dense = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
+    flat = dense.reshape(-1)
+    flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+    return _hash(f"{dense.dtype}{list(dense.shape)}", flat.view(torch.uint8).numpy() if flat.numel() else b"")
+
+
+def _of(value: Any) -> bytes:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    elif isinstance(value, np.generic):
+        value = value.item()
+    elif isinstance(value, argparse.Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+    if isinstance(value, Tensor):
+        return _of_tensor(value)
+    if isinstance(value, enum.Enum):
+        return _of(value.value)
+    if value is None or isinstance(value, bool | torch.dtype):
+        return _hash(str(value))
+    if isinstance(value, int):
+        return _hash("int", hex(value).encode())
+    if isinstance(value, float):
+        return _hash("float", value.hex().encode())
+    if isinstance(value, str | PurePath):
+        return _hash("str", (value if isinstance(value, str) else value.as_posix()).encode(errors="surrogatepass"))
+    if isinstance(value, bytes | bytearray):
+        return _hash("bytes", value)
+    if isinstance(value, Mapping):
+        return _hash("mapping", *sorted(_of(key) + _of(item) for key, item in value.items()))
+    if isinstance(value, Set):
+        return _hash("set", *sorted(map(_of, value)))
+    if isinstance(value, Sequence):
+        return _hash("sequence", *map(_of, value))
+    raise TypeError(f"A {type(value).__name__} has no stable digest. Describe it by dicts, lists, strings and numbers.")
+
+
+def digest(obj: Any) -> str:
+    """A fingerprint of nested plain data, such as a config: the same in every process and for any dict order.
+
+    It also takes sets, paths, enums, dataclasses, parsed arguments, arrays and tensors. A tuple counts as
+    a list, as it would after a trip through YAML; 1, 1.0 and True all differ.
+
+    >>> digest({"lr": 0.1, "sizes": (1, 2)}) == digest({"sizes": [1, 2], "lr": 0.1})
+    True
+    """
+    return _of(obj).hex()
+
+
+def tensor_digest(tensors: Tensor | Iterable[Tensor] | Mapping[str, Any] | nn.Module) -> str:
+    """A fingerprint of a tensor, a sequence of them, a state dict, or a module's state dict.
+
+    It depends on the bits, dtypes, shapes and keys, and not on device, memory layout or dict order.
+
+    >>> x = torch.arange(6).view(2, 3)
+    >>> tensor_digest(x) == tensor_digest(x.T.contiguous().T), tensor_digest(x) == tensor_digest(x.view(3, 2))
+    (True, False)
+    """
+    if isinstance(tensors, nn.Module):
+        return digest(tensors.state_dict())
+    return digest(list(tensors) if isinstance(tensors, Iterator) else tensors)

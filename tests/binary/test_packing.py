@@ -1,0 +1,104 @@
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from lightning_utils.binary import BinaryActivation, binarized, binary_summary, load_packed, save_packed
+from lightning_utils.models import PreActResNet, XNORNet
+from tests.helpers import assert_identical, small_net, snapshot
+
+
+def assorted():
+    shared = nn.Linear(5, 5)
+    layers = [nn.Conv1d(3, 5, 3), nn.Conv2d(4, 4, 3, groups=4), nn.Conv3d(2, 3, 1), nn.BatchNorm2d(3), shared, shared]
+    layers += [nn.ConvTranspose2d(6, 4, 3, groups=2), nn.ConvTranspose1d(3, 5, 2), nn.LayerNorm((2, 3))]
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("scale", [True, False])
+def test_a_round_trip_changes_no_bit(dtype, scale):
+    source, loaded = assorted().to(dtype), assorted().to(dtype)
+    source[0].weight.data[0] = 0
+    with binarized(source, layers="*", scale=scale):
+        save_packed(source, "m.safetensors")
+        load_packed(loaded, "m.safetensors")
+        assert_identical(snapshot(loaded), snapshot(source))
+    packed = [key.split(".")[0] for key in safetensors.torch.load_file("m.safetensors") if key.endswith(":signs")]
+    assert sorted(packed) == list("0124567")
+
+
+def test_a_resnet_is_28_times_smaller_as_the_summary_says():
+    net, loaded, x = PreActResNet().eval(), PreActResNet().eval(), torch.rand(1, 3, 8, 8)
+    with binarized(net):
+        save_packed(net, "m")
+        load_packed(loaded, "m")
+        assert_identical(loaded(x), net(x))
+    summary = binary_summary(loaded, x)
+    assert summary.float_bytes == sum(value.nbytes for value in net.state_dict().values())
+    assert sum(row.bytes for row in summary.rows) == sum(
+        value.nbytes for value in safetensors.torch.load_file("m").values()
+    )
+    assert summary.float_bytes / Path("m").stat().st_size > 28
+
+
+def test_no_binary_weights():
+    net = small_net()
+    nn.init.ones_(net[7].weight)
+    with pytest.raises(ValueError, match="no binary weights"):
+        save_packed(net, "m")
+    assert not Path("m").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data[:-9], "cut short"),
+        (lambda data: b"PK" + data, "no safetensors"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+        (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "not written by"),
+        (lambda data: data, r"wrong shape: 9\.weight"),
+    ],
+)
+def test_a_bad_file_leaves_the_model_unchanged(change, message):
+    with binarized(small_net(classes=5)) as source:
+        save_packed(source, "m")
+    Path("m").write_bytes(change(Path("m").read_bytes()))
+    net = small_net()
+    before = snapshot(net)
+    with pytest.raises(ValueError, match=message):
+        load_packed(net, "m")
+    assert_identical(snapshot(net), before)
+
+
+def test_the_summary():
+
+    net, x = XNORNet(width=4), torch.rand(2, 3, 8, 8)
+    before = snapshot(net)
+    with binarized(net):
+        summary = binary_summary(net, x)
+    assert_identical(snapshot(net), before)
+    assert net.training
+    precisions = [(row.weight_bits, row.input_bits) for row in summary.rows if row.weight_bits]
+    assert precisions == [(32, 32), *[(1, 1)] * 5, (32, 32)]
+    assert sum(row.parameters for row in summary.rows) == sum(p.numel() for p in net.parameters())
+    assert "features.17" in str(summary)
+    assert summary._repr_html_().count("<tr>") == len(summary.rows) + 2
+    for model in (net, nn.ConvTranspose2d(3, 6, 3, 2, groups=3)):
+        with FlopCounterMode(display=False) as counter:
+            model(x)
+        assert 2 * sum(row.multiply_adds for row in binary_summary(model, x).rows) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize(
+    ("gradient", "slopes"), [("ste", [0, 1, 1, 1, 1, 1, 0]), ("polynomial", [0, 0, 1, 2, 2, 1.5, 0])]
+)
+def test_the_activation(gradient, slopes):
+    x = torch.tensor([-1.5, -1, -0.5, -0.0, 0, 0.25, 2], requires_grad=True)
+    y = BinaryActivation(gradient=gradient)(x)
+    assert y.tolist() == [-1, -1, -1, 1, 1, 1, 1]
+    assert torch.autograd.grad(3 * y.sum(), x)[0].tolist() == [3 * slope for slope in slopes]

@@ -1,0 +1,268 @@
+import errno
+import inspect
+import os
+import shutil
+import uuid
+from datetime import timedelta
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from lightning_utils import CheckpointPath, TemplateCheckpoint
+from tests.helpers import ROOT, TWO_RANKS, Crash, Stranger, batches, loader, python, trainer
+
+
+class Scripted(Stranger):
+    """Logs a given score for each epoch, and a decoy called `step`."""
+
+    scores = (5.0, 1.0, 4.0, 2.0, 6.0, 0.5)
+
+    def validation_step(self, batch, batch_idx):
+        self.log_dict({"score": self.scores[self.current_epoch], "step": 777.0}, sync_dist=True)
+
+
+def fit(*callbacks, ckpt_path=None, **options):
+    run, starts = trainer(*callbacks, **options), []
+    run.callbacks.append(LambdaCallback(on_train_start=lambda run, _: starts.append(run.global_step)))
+    run.fit(Scripted(), loader(), loader(batches(1)), ckpt_path=ckpt_path)
+    run.started_at = starts[0] if starts else None
+    return run
+
+
+def every(steps, template="run/m.%.pt", **options):
+    return TemplateCheckpoint(template, every_n_train_steps=steps, **options)
+
+
+def numbers(template="run/m.%.pt"):
+    return CheckpointPath(template, validate=False).steps()
+
+
+@pytest.mark.parametrize("template", ["m.%.pth.tar", "m.ckpt.%", "{epoch}-%.pt", "100%/a/m%.pt", "[x]+%"])
+def test_names_are_exactly_as_templated(template):
+    fit(TemplateCheckpoint(template), max_epochs=2)
+    folder, name = os.path.split(template)
+    assert set(os.listdir(folder or ".")) == {name.replace("%", step) for step in ("5", "10")}
+
+
+def test_all_files_are_kept_and_the_end_is_saved():
+    fit(every(5), max_steps=14)
+    assert numbers() == [5, 10, 14]
+    assert [torch.load(f"run/m.{n}.pt", weights_only=True)["global_step"] for n in numbers()] == [5, 10, 14]
+    fit(every(4, "b/%"), TemplateCheckpoint("c/%", unit="epoch", every_n_epochs=2), max_epochs=3)
+    assert (numbers("b/%"), numbers("c/%")) == ([4, 8, 12, 15], [2, 3])
+
+
+@pytest.mark.parametrize("options", [{}, {"val_check_interval": 2}, {"limit_val_batches": 0}, {"max_steps": 99}])
+def test_epochs_are_counted_when_complete(options):
+    fit(TemplateCheckpoint("run/m.%.pt", unit="epoch"), max_epochs=2, **options)
+    assert (
+        fit(TemplateCheckpoint("run/m.%.pt", unit="epoch"), max_epochs=3, ckpt_path="last", **options).started_at == 10
+    )
+    assert [torch.load(f"run/m.{n}.pt")["global_step"] for n in (1, 2, 3)] == [5, 10, 15]
+    assert numbers() == [1, 2, 3]
+
+
+def test_a_time_trigger():
+    fit(TemplateCheckpoint("run/m.%.pt", train_time_interval=timedelta(0)), accumulate_grad_batches=2)
+    assert numbers() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "memory://"])
+def test_one_command_starts_and_restarts(scheme):
+    folder = f"memory://{uuid.uuid4().hex}" if scheme == "memory://" else f"{scheme}{Path('run').absolute()}"
+    template = f"{folder}/m.%.pt"
+    assert fit(every(3, template), max_steps=10, ckpt_path="last").started_at == 0
+    for stray in ("m.99.pt.bak", "m.x.pt", "m.099.pt", "last.ckpt", "m.9.pt"):  # the last makes 9 the youngest file
+        with fsspec.open(f"{folder}/{stray}", "ab") as file:
+            file.write(b"")
+    assert fit(every(3, template), max_steps=13, ckpt_path="last").started_at == 10
+    assert numbers(template) == [3, 6, 9, 10, 12, 13]
+    assert not Path("file:").exists()
+
+
+def test_last_outside_fit():
+    with pytest.raises(FileNotFoundError, match="found no file"):
+        trainer(every(5)).test(Stranger(), loader(), ckpt_path="last")
+    fit(every(2))
+    run = trainer(every(2))
+    run.test(Stranger(), loader(), ckpt_path="last", verbose=False)
+    assert run.ckpt_path.endswith("m.5.pt")
+
+
+def test_keep_last_spans_restarts_and_spares_other_runs():
+    fit(every(1, keep_last=2), max_steps=4)
+    fit(every(1, keep_last=2), max_steps=7, ckpt_path="last")
+    assert numbers() == [6, 7]
+    Path("other").mkdir()
+    Path("other/m.6.pt").write_text("another run's")
+    fit(every(1, "other/m.%.pt", keep_last=1), max_steps=9, ckpt_path="run/m.7.pt")
+    assert (numbers(), numbers("other/m.%.pt")) == ([6, 7], [6, 9])
+
+
+def best(folder="run", **options):
+    return TemplateCheckpoint(f"{folder}/m.%.pt", monitor="score", save_top_k=2, **options)
+
+
+def test_top_k_best_and_a_fresh_last():
+    saver = best(save_last=True)
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(saver, Crash(26), max_epochs=6)
+    assert numbers() == [10, 20]
+    assert fit(best(save_last=True), max_epochs=6, ckpt_path="last").started_at == 25
+    assert numbers() == [10, 30]
+    run = trainer(best(save_last=True))  # as in a new process
+    run.test(Stranger(), loader(), ckpt_path="best", verbose=False)
+    assert run.ckpt_path.endswith("m.30.pt")
+
+
+def test_a_moved_folder_remembers_its_top_k():
+    fit(best(), max_epochs=4)
+    shutil.move("run", "moved")
+    saver = best("moved")
+    fit(saver, max_epochs=6, ckpt_path="last")
+    assert {Path(path).name for path in saver.best_k_models} == {"m.10.pt", "m.30.pt"}
+    assert all(Path(path).parent.name == "moved" for path in saver.best_k_models)
+
+
+def test_two_in_one_trainer_resume_from_the_newest_state():
+    def savers():
+        return best(), every(2, "run/step.%.pt", keep_last=1)
+
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(*savers(), Crash(13), max_epochs=4)
+    os.utime("run/step.12.pt", (0, 0))
+    assert fit(*savers(), max_epochs=4, ckpt_path="last").started_at == 12
+    fit(every(2, "a.%"), every(2, "b.%"))
+    assert numbers("a.%") == numbers("b.%") == [2, 4, 5]
+    with pytest.raises(ValueError, match="Two callbacks"):
+        fit(every(2, "c.%"), every(3, "c.%"))
+
+
+def test_a_resume_with_accumulation_leaves_its_file():
+    fit(every(1), max_steps=1, accumulate_grad_batches=2)
+    before = Path("run/m.1.pt").read_bytes()
+    fit(every(1), max_steps=3, accumulate_grad_batches=2, ckpt_path="last")
+    assert Path("run/m.1.pt").read_bytes() == before
+
+
+@pytest.mark.parametrize("unit", ["step", "epoch"])
+@pytest.mark.parametrize("resume", [False, True])
+def test_starting_below_the_newest_file(unit, resume):
+    def saver(**options):
+        return TemplateCheckpoint("run/m.%.pt", unit=unit, save_on_exception=True, save_last=True, **options)
+
+    fit(saver(), max_epochs=4)
+    old = numbers()
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    start = f"run/m.{old[0]}.pt" if resume else None
+    with pytest.raises(FileExistsError, match='ckpt_path="last".*overwrite=True'):
+        fit(saver(), max_epochs=2, ckpt_path=start)
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(
+            TemplateCheckpoint("run/m.%.pt", unit=unit, overwrite=True),
+            Crash(5 * resume + 1),
+            max_epochs=2,
+            ckpt_path=start,
+        )
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+    fit(saver(overwrite=True), max_epochs=2, ckpt_path=start)
+    assert numbers() == old[:2]
+    assert torch.load("run/m.last.pt")["global_step"] == 10
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip", "empty"])
+def test_a_damaged_newest_file_is_named_with_the_one_before(damage):
+    fit(every(2))
+    data = bytearray(Path("run/m.5.pt").read_bytes())
+    data[data.index(torch.load("run/m.5.pt")["state_dict"]["net.0.weight"].numpy().tobytes())] ^= 1
+    Path("run/m.5.pt").write_bytes({"cut": data[:999], "flip": data, "empty": b""}[damage])
+    with pytest.raises(ValueError, match=r"m\.5\.pt, is damaged.*m\.4\.pt"):
+        fit(every(2), max_epochs=2, ckpt_path="last")
+
+
+def test_a_full_disk(monkeypatch):
+    fit(every(2))
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"m\.6\.pt: the disk is full"):
+        fit(every(2, keep_last=1), max_epochs=2, ckpt_path="last")
+    assert sorted(os.listdir("run")) == ["m.2.pt", "m.4.pt", "m.5.pt"]
+
+
+def test_kills_while_saving():
+    result = python(
+        f"import runpy; runpy.run_path({str(ROOT / 'tests/kill_while_saving.py')!r}, run_name='__main__')", 4
+    )
+    assert result.returncode == 0, result.stderr
+    assert "4 kills" in result.stdout
+
+
+def test_a_plugin_of_the_users_is_respected():
+    saved = []
+
+    class Mine(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            saved.append(Path(path).name)
+            super().save_checkpoint(checkpoint, path)
+
+    fit(every(3), plugins=[Mine()])
+    assert saved == ["m.3.pt", "m.5.pt"]
+
+
+def test_two_processes():
+    fit(every(2, keep_last=2), max_epochs=2, **TWO_RANKS)
+    fit(every(2, keep_last=2), max_epochs=3, ckpt_path="last", **TWO_RANKS)
+    assert sorted(os.listdir("run")) == ["m.8.pt", "m.9.pt"]
+    with pytest.raises(Exception, match="overwrite=True"):
+        fit(every(2), **TWO_RANKS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"template": "m.pt"}, "exactly one %"),
+        ({"template": "m.%.%.pt"}, "has 2"),
+        ({"unit": "epoch", "every_n_train_steps": 2}, "step or time trigger"),
+        ({"unit": "batch"}, "unit"),
+        ({"keep_last": 0}, "keep_last"),
+        ({"keep_last": 1, "monitor": "score"}, "save_last"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        TemplateCheckpoint(**{"template": "m.%.pt", **options})
+
+
+def test_a_folder_that_cannot_be_written_fails_before_training():
+    Path("file").touch()
+    with pytest.raises(OSError, match="cannot be made or written"):
+        fit(every(1, "file/m.%.pt"), Crash(0))
+
+
+def test_it_takes_the_options_of_model_checkpoint():
+    missing = inspect.signature(ModelCheckpoint).parameters.keys() - inspect.signature(TemplateCheckpoint).parameters
+    assert missing == {"dirpath", "filename", "enable_version_counter", "auto_insert_metric_name"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_find_last_checkpoints",
+        "_last_global_step_saved",
+        "_monitor_candidates",
+        "_save_checkpoint",
+        "_save_last_checkpoint",
+        "_save_topk_checkpoint",
+        "_should_save_on_train_epoch_end",
+        "_should_skip_saving_checkpoint",
+    ],
+)
+def test_lightning_still_has_the_private_name(name):
+    assert hasattr(ModelCheckpoint(), name)

@@ -1,0 +1,93 @@
+import pytest
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import nn
+
+from lightning_utils import AdversarialEvaluation, BinarizeWeights, DigitsDataModule
+from lightning_utils.attacks import FGSM, PGD
+from lightning_utils.binary import binarized
+from tests.helpers import TWO_RANKS, Stranger, assert_identical, batches, loader, small_net, snapshot, trainer
+
+
+def digits():
+    return DigitsDataModule(val_size=51, test_size=51, batch_size=10)
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    model = Stranger(nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10)))
+    trainer().fit(model, DigitsDataModule(drop_last=True).train_dataloader())
+    return model
+
+
+def by_hand(model, batches, eps=0.08):
+    images, labels = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    scores = model.eval()(images.requires_grad_())
+    (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(scores, labels), images)
+    robust = (scores.argmax(1) == labels) & (model((images + eps * gradient.sign()).clamp(0, 1)).argmax(1) == labels)
+    model.train()
+    return robust.float().mean().item()
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16-mixed"}, TWO_RANKS], ids=str)
+def test_a_strangers_module(model, options):
+    before, data = snapshot(model), digits()
+    run = trainer(
+        AdversarialEvaluation(FGSM(0.08), max_val_batches=1), AdversarialEvaluation(FGSM(0.0), name="clean"), **options
+    )
+    logged = {**run.validate(model, data, verbose=False)[0], **run.test(model, data, verbose=False)[0]}
+    for split, batches in (("val", data.val_dataloader()), ("test", data.test_dataloader())):
+        tolerance = 0.021 if "precision" in options else 1e-6
+        assert logged[f"{split}_robust_top1"] == pytest.approx(by_hand(model, batches), abs=tolerance)
+        assert 0.1 < logged[f"{split}_robust_top1"] < logged[f"{split}_clean_top1"]
+    assert_identical(snapshot(model), before)
+    assert all(module.training for module in model.modules())
+
+
+def test_an_image_that_is_wrong_when_clean_is_not_robust():
+    data = [{"image": torch.eye(4), "label": torch.tensor([0, 0, 0, 3])}]
+    model = Stranger(nn.Identity())
+    model.test_step = lambda batch, batch_idx, dataloader_idx: None
+    helpful = AdversarialEvaluation(lambda model, images, labels: torch.eye(4)[labels])
+    results = trainer(helpful).test(model, [loader(data), loader([(torch.eye(4), torch.arange(4))])], verbose=False)
+    assert results[0] == {"test_robust_top1/dataloader_idx_0": 0.5, "test_robust_top1/dataloader_idx_1": 1.0}
+
+
+def test_it_can_be_monitored_and_limited_and_does_not_disturb_training():
+    def fit(*callbacks):
+        torch.manual_seed(0)
+        model = Stranger(nn.Sequential(nn.Dropout(), small_net()))
+        run = trainer(*callbacks, max_epochs=2, num_sanity_val_steps=1)
+        run.fit(model, loader(), loader())
+        return snapshot(model), run
+
+    sizes = []
+
+    def attack(model, images, labels):
+        sizes.append(len(images))
+        return PGD(steps=1)(model, images, labels)
+
+    saver, stopper = ModelCheckpoint(".", monitor="val_robust_top1"), EarlyStopping("val_robust_top1")
+    weights, _ = fit(AdversarialEvaluation(attack, max_val_batches=2), saver, stopper)
+    assert sizes == [8] * 5
+    assert 0 < saver.best_model_score == stopper.best_score < 1
+    assert_identical(weights, fit()[0])
+
+
+def test_it_attacks_the_binary_network(model):
+    data = digits()
+    (result,) = trainer(AdversarialEvaluation(FGSM(0.08)), BinarizeWeights(binary_first=True)).test(
+        model, data, verbose=False
+    )
+    with binarized(model, binary_first=True):
+        assert result["test_robust_top1"] == pytest.approx(by_hand(model, data.test_dataloader()))
+
+
+def test_mistakes():
+    with pytest.raises(ValueError, match="own `name`"):
+        trainer(AdversarialEvaluation(PGD()), AdversarialEvaluation(FGSM())).test(Stranger(), loader())
+    with pytest.raises(TypeError, match=r"PGD\(\)"):
+        AdversarialEvaluation(PGD)
+    with pytest.raises(ValueError, match="NaN"):
+        trainer(AdversarialEvaluation(lambda _, x, y: x * torch.nan)).test(Stranger(), loader(batches(1)))

@@ -1,0 +1,107 @@
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.nn.functional import cross_entropy
+from torch.optim import SGD, lr_scheduler
+
+from lightning_utils import BinarizeWeights, ImageClassifier, TemplateCheckpoint
+from lightning_utils.attacks import FGSM, PGD
+from lightning_utils.schedules import CosineSchedule, StepSchedule, TriangleSchedule
+from tests import literal
+from tests.helpers import batches, loader, sgd, small_net, trainer
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_logged_values(precision):
+    data = batches(300, size=3) + batches(1, size=1)
+    model = ImageClassifier(small_net(classes=7), 7, mean=[0.1, 0.2, 0.3], std=[2, 3, 4])
+    images, labels = (torch.cat(parts) for parts in zip(*data, strict=True))
+    scores = model.eval().net(
+        (images - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / torch.tensor([2, 3, 4]).view(3, 1, 1)
+    )
+    expected = {f"test_top{k}": (scores.topk(k).indices == labels[:, None]).sum().item() / 901 for k in (1, 5)}
+    expected["test_loss"] = cross_entropy(scores, labels).item()
+    result = trainer(precision=precision).test(model, loader(data), verbose=False)[0]
+    assert result == pytest.approx(expected, abs=1e-6 if precision == "32-true" else 0.02)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "rates"),
+    [
+        (None, [1, 1, 1, 1]),
+        (CosineSchedule(warmup=0), (1 + np.cos(np.pi * np.array([1, 3, 5, 7]) / 8)) / 2),
+        (CosineSchedule(warmup=0.5), [0.25, 0.75, 0.853553, 0.146447]),
+        (TriangleSchedule(), [0.25, 0.75, 0.75, 0.25]),
+        (StepSchedule(), [1, 1, 0.1, 0.01]),
+        (partial(lr_scheduler.ExponentialLR, gamma=0.5), [1, 1, 0.5, 0.5]),
+        (partial(lr_scheduler.OneCycleLR, max_lr=1, pct_start=0.5, div_factor=2), [0.5, 1, 0.500025, 5e-5]),
+        (lr_scheduler.ReduceLROnPlateau, [1, 1, 1, 1]),
+    ],
+)
+def test_schedules_span_the_run(scheduler, rates):
+    used, model = [], ImageClassifier(small_net(), 4, optimizer=partial(SGD, lr=1), lr_scheduler=scheduler)
+    spy = LambdaCallback(on_before_optimizer_step=lambda _, __, optimizer: used.append(optimizer.param_groups[0]["lr"]))
+    trainer(spy, max_epochs=2, accumulate_grad_batches=3).fit(model, loader(), loader())
+    assert used == pytest.approx(list(rates), rel=1e-4)
+
+
+def test_adversarial_training_of_a_binary_network():
+    def loss(net, images, labels):
+        images = images.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(cross_entropy(net.eval()(images), labels), images)
+        assert gradient.abs().min() > 0
+        return cross_entropy(net.train()((images.detach() + 0.1 * gradient.sign()).clamp(0, 1)), labels)
+
+    net, data, callback = small_net().double(), batches(dtype=torch.float64), BinarizeWeights()
+    expected = copy.deepcopy(net)
+    literal.train(expected, ["2", "7"], data, [sgd(expected.parameters())], loss=loss)
+    model = ImageClassifier(net, 4, optimizer=sgd, attack=FGSM(0.1))
+    trainer(callback, precision="64-true").fit(model, loader(data))
+    callback.restore(model)
+    torch.testing.assert_close(net.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("options", [{"precision": "bf16-mixed"}, {"devices": 2, "strategy": "ddp_fork"}], ids=str)
+def test_adversarial_training_reaches_every_parameter(options):
+    model = ImageClassifier(small_net(), 4, attack=PGD(steps=2))
+    before = copy.deepcopy(model)
+    trainer(**options).fit(model, loader())
+    assert not any(torch.equal(a, b) for a, b in zip(model.parameters(), before.parameters(), strict=True))
+
+
+@pytest.mark.parametrize("attack", [FGSM(0.1), lambda model, images, labels: images + 0.1])
+def test_the_warm_up_survives_a_resume(attack):
+    def budgets(**options):
+        model, found = ImageClassifier(small_net(), 4, attack=attack, attack_warmup_epochs=1.6), []
+        model.net.register_forward_pre_hook(
+            lambda net, args: found.append((args[0] - 0.5).abs().max().item()) if net.training else None
+        )
+        saver = TemplateCheckpoint("%.pt", overwrite=True)
+        trainer(saver, max_epochs=2).fit(model, loader([(x * 0 + 0.5, y) for x, y in batches()]), **options)
+        return found
+
+    expected = [0.1 * min(1, step / 8) for step in range(1, 11)]
+    assert budgets() == pytest.approx(expected, abs=1e-6)
+    assert budgets(ckpt_path="5.pt") == pytest.approx(expected[5:], abs=1e-6)
+
+
+def test_hyperparameters_are_plain():
+    model = ImageClassifier(
+        small_net(), np.int64(4), mean=np.full(3, 0.5), std=torch.ones(3), attack=PGD(steps=1), optimizer=sgd
+    )
+    trainer(TemplateCheckpoint("%.pt")).fit(model, loader())
+    loaded, x = ImageClassifier.load_from_checkpoint("5.pt", net=small_net(), weights_only=True), batches()[0][0]
+    torch.testing.assert_close(loaded.eval()(x), model.eval()(x))
+
+
+def test_mistakes():
+    with pytest.raises(ValueError, match="`num_classes` is 5"):
+        trainer().fit(ImageClassifier(small_net(), 5), loader())
+    with pytest.raises(ValueError, match="max_epochs"):
+        trainer(max_epochs=-1).fit(ImageClassifier(small_net(), 4, lr_scheduler=CosineSchedule()), loader())
+    with pytest.raises(ValueError, match="both"):
+        ImageClassifier(small_net(), 4, mean=[0.5])
