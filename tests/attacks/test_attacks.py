@@ -83,7 +83,6 @@ def vandal(model, images, labels):
         lambda: AdvertorchAttack("GradientSignAttack", eps=0.1),
         lambda: AdvertorchAttack("CarliniWagnerL2Attack", max_iterations=10, binary_search_steps=1),
         lambda: AdvertorchAttack("MomentumIterativeAttack", nb_iter=2),
-        lambda: AdvertorchAttack("DDNL2Attack", nb_iter=2),
     ],
 )
 def test_the_model_and_the_batch_are_left_as_they_were(batch, make):

@@ -1,0 +1,7 @@
+# What changes for SVHN: --config svhn.yaml --config pgd.yaml --config pgd_svhn.yaml. A step is 1/255.
+model:
+  optimizer:
+    init_args: {lr: 0.01}
+  attack:
+    init_args: {step_size: 0.00392157}
+  attack_warmup_epochs: 5  # training on SVHN stalls at the full budget

@@ -1,0 +1,6 @@
+# The data and its network. Follow it with a recipe, such as --config clean.yaml.
+data:
+  class_path: SVHNDataModule
+  init_args: {batch_size: 128}
+model:
+  net: PreActResNet

@@ -1,0 +1,218 @@
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch.cli import LightningCLI
+
+import lightning_utils as lu
+from lightning_utils.binary import load_packed
+from lightning_utils.cli import main
+from lightning_utils.models import ConvNet
+from tests.data import formats
+from tests.data.test_contract import STORED
+from tests.helpers import ROOT, Stranger, assert_identical, is_binary, snapshot, trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*not the official", "ignore:.*tensorboardX")
+CONFIGS = ROOT / "examples" / "configs"
+QUIET = "--trainer.accelerator cpu --trainer.enable_progress_bar false"
+DIGITS = f"--data DigitsDataModule --data.train_size 40 --model.net ConvNet --model.net.width 2 {QUIET}"
+SAVER = "--trainer.callbacks+=TemplateCheckpoint --trainer.callbacks.template run/m.%.pt"
+RECIPES = [
+    *(f"{data} clean" for data in ("cifar10", "cifar100", "svhn", "tiny_imagenet", "eth80")),
+    "mnist clean restartable",
+    "cifar10 clean binary",
+    "cifar10 pgd",
+    "cifar100 pgd",
+    "svhn pgd pgd_svhn",
+    "cifar10 fast_fgsm",
+    "mnist_012",
+    "mnist_binary",
+    "mnist_float",
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_arguments(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["pytest"])
+
+
+def run(command):
+    main(command.split())
+
+
+def logged(version, root="."):
+    with open(f"{root}/lightning_logs/version_{version}/metrics.csv") as file:
+        return {name: float(value) for row in csv.DictReader(file) for name, value in row.items() if value}
+
+
+def test_the_demo(capsys):
+    config = f"--config {CONFIGS / 'demo.yaml'} --trainer.logger CSVLogger --trainer.logger.save_dir ."
+    run(f"fit {config} --trainer.max_epochs 1 {QUIET}")
+    run(f"fit {config}")
+    assert "Epoch" in capsys.readouterr().out
+    run(f"test {config} --ckpt_path last")
+    assert logged(2)["test_top1"] >= 0.97
+    assert lu.CheckpointPath("runs/demo/digits.%.pt").steps() == [8, 9, 10]
+
+
+def test_a_run_from_its_config_to_a_packed_file(capsys):
+    logger = "--trainer.logger CSVLogger --trainer.logger.save_dir ."
+    run(
+        f"fit {DIGITS} {logger} --data.classes [3,5,8] --trainer.callbacks+=BinarizeWeights {SAVER} --trainer.max_epochs 2"
+    )
+    config = "--config lightning_logs/version_0/config.yaml --ckpt_path run/m.4.pt"
+    for command in ("validate", "test", "predict"):
+        run(f"{command} {config}")
+    assert logged(1)["val_loss"] == logged(0)["val_loss"]
+
+    model, data = (
+        lu.ImageClassifier.load_from_checkpoint("run/m.4.pt", weights_only=True).eval(),
+        lu.DigitsDataModule(classes=[3, 5, 8]),
+    )
+    assert is_binary(model.net.head[1].weight)
+    assert model.normalize.mean.tolist() == pytest.approx(data.mean)
+    assert trainer().test(model, data, verbose=False)[0]["test_loss"] == logged(2)["test_loss"]
+    with open("lightning_logs/version_3/predictions.csv") as file:
+        classes = [row["class"] for row in csv.DictReader(file)]
+    assert classes == ["358"[model(image[None]).argmax()] for image, _ in data.dataset_test]
+
+    capsys.readouterr()
+    run("export run/m.4.pt m.safetensors")
+    printed = capsys.readouterr().out
+    assert all(f"{os.path.getsize(path):,} bytes" in printed for path in ("run/m.4.pt", "m.safetensors"))
+    plain = lu.ImageClassifier(ConvNet(3, 1, width=2), 3, mean=[0], std=[1])
+    load_packed(plain, "m.safetensors")
+    assert_identical(snapshot(plain), snapshot(model))
+    for command, message in (
+        ("run/m.4.pt run/m.4.pt", "would replace"),
+        ("none.pt x", "none.pt"),
+        ("none.pt m.safetensors", "none.pt"),
+    ):
+        with pytest.raises(SystemExit):
+            run(f"export {command}")
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("logger", ["false", '{"class_path":"CSVLogger","init_args":{"save_dir":".","version":0}}'])
+@pytest.mark.filterwarnings("ignore:.*no last checkpoint", "ignore:.*exists and is not empty")
+def test_the_same_command_restarts(logger):
+    Path("config.yaml").write_text("mine")
+    for epochs in (1, 1, 2):
+        run(f"fit {DIGITS} {SAVER} --trainer.logger {logger} --ckpt_path last --trainer.max_epochs {epochs}")
+    assert sorted(os.listdir("run")) == ["m.2.pt", "m.4.pt"]
+    assert Path("config.yaml").read_text() == "mine"
+    assert len(list(Path().rglob("config*.yaml"))) == 3
+
+
+def test_normalized_data_gives_the_model_no_mean():
+    run(f"fit {DIGITS} {SAVER} --data.normalize true --trainer.max_epochs 1")
+    assert "normalize.mean" not in torch.load("run/m.2.pt")["state_dict"]
+
+
+def test_everything_together_from_yaml_on_own_images():
+    formats.write("mine", formats.class_folders(5))
+    attack = {
+        "class_path": "AdvertorchAttack",
+        "init_args": {"name": "LinfPGDAttack", "nb_iter": 1},
+        "dict_kwargs": {"rand_init": False},
+    }
+    callbacks = [
+        {"class_path": "AdversarialEvaluation", "init_args": {"attack": attack}},
+        {"class_path": "BinarizeWeights", "init_args": {"exclude": ["net.head.*"], "gradient": "ste"}},
+        {
+            "class_path": "TemplateCheckpoint",
+            "init_args": {"template": "m.%.pt", "monitor": "val_robust_top1", "mode": "max"},
+        },
+        "TeeOutput",
+        "WeightStatistics",
+    ]
+    flip = {"class_path": "torchvision.transforms.RandomHorizontalFlip"}
+    config = {
+        "data": {
+            "class_path": "ImageFolderDataModule",
+            "init_args": {"data_dir": "mine", "image_size": 8, "train_transforms": flip},
+        },
+        "model": {
+            "net": "XNORNet",
+            "attack": "FGSM",
+            "lr_scheduler": {"class_path": "StepLR", "init_args": {"step_size": 1}},
+        },
+        "trainer": {"callbacks": callbacks, "max_epochs": 1},
+    }
+    Path("all.yaml").write_text(yaml.dump(config))
+    run(f"fit --config all.yaml --model.net.width 4 {QUIET}")
+    run(f"test --config all.yaml --model.net.width 4 {QUIET} --ckpt_path best")
+    assert lu.ImageClassifier.load_from_checkpoint("m.1.pt", weights_only=True).num_classes == 4
+    assert "test_robust_top1" in Path("lightning_logs/version_1/output.log").read_text()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipes(recipe):
+    names = recipe.split()
+    kind = {"tiny_imagenet": "tiny"}.get(names[0], names[0].split("_")[0])
+    formats.write("data", STORED[kind][1]())
+    sizes = {"mnist_012": "--data.train_size 12 --data.val_size 3 --data.test_size 3"}.get(
+        recipe, "--data.val_split 0.1"
+    )
+    limits = "--trainer.max_epochs 1 --trainer.limit_train_batches 2 --trainer.limit_val_batches 1 --trainer.num_sanity_val_steps 0"
+    run(
+        f"fit {' '.join(f'--config {CONFIGS / name}.yaml' for name in names)} --data.batch_size 2 {sizes} {limits} {QUIET}"
+    )
+    saved = torch.load(next(path for path in Path().rglob("*") if path.suffix in (".pt", ".ckpt")), weights_only=True)
+    assert saved["global_step"] == 2
+    assert ("binarize_weights" in saved) == ("binary" in recipe)
+    assert not any(
+        state.get("monitor", "").startswith("test") for state in saved["callbacks"].values() if state.get("monitor")
+    )
+    if "pgd_svhn" in names:
+        options = saved["hyper_parameters"]
+        assert options["optimizer"]["init_args"]["momentum"] == 0.9
+        assert (options["optimizer"]["init_args"]["lr"], options["attack"]["init_args"]["step_size"]) == pytest.approx(
+            (0.01, 1 / 255)
+        )
+
+
+def test_every_config_is_in_a_tested_recipe():
+    assert {path.stem for path in CONFIGS.glob("*.yaml")} == {"demo", *" ".join(RECIPES).split()}
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        ("--help", ["--model.lr_scheduler", "Train on the images that this attack returns"]),
+        ("--data.help ETH80DataModule", ["--data.split_by", "--data.cache_dir", "Fixes the splits", "one channel"]),
+        ("--data.help MNISTDataModule", ["--data.val_split", "Fixes the splits"]),
+        ("--trainer.callbacks.help BinarizeWeights", ["--trainer.callbacks.keep_real", "Leave the real weights"]),
+        ("--trainer.callbacks.help TemplateCheckpoint", ["every_n_train_steps", "newest files"]),
+    ],
+)
+def test_help(option, expected, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
+    with pytest.raises(SystemExit):
+        run(f"fit {option}")
+    text = capsys.readouterr().out
+    assert [part for part in expected if part not in text] == []
+
+
+def test_a_users_own_cli():
+    class Mine(Stranger):
+        def __init__(self):
+            super().__init__(ConvNet(10, 1, width=2))
+
+    arguments = "fit --data lightning_utils.DigitsDataModule --trainer.callbacks+=lightning_utils.BinarizeWeights"
+    cli = LightningCLI(Mine, args=f"{arguments} --trainer.max_steps 1 --seed_everything 0 {QUIET}".split())
+    assert is_binary(cli.model.net.head[1].weight)
+
+
+def test_the_installed_command_under_ddp():
+    arguments = f"fit {DIGITS} {SAVER} --trainer.callbacks+=BinarizeWeights --trainer.devices 2 --trainer.strategy ddp --trainer.max_epochs 2"
+    result = subprocess.run(
+        [sys.executable, "-m", "lightning_utils", *arguments.split()], capture_output=True, text=True, timeout=240
+    )
+    assert result.returncode == 0, result.stderr
+    assert is_binary(torch.load("run/m.2.pt")["state_dict"]["net.head.1.weight"])

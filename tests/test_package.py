@@ -1,0 +1,119 @@
+import importlib
+import inspect
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import lightning_utils as lu
+from lightning_utils.attacks import FGSM, AdvertorchAttack
+from lightning_utils.binary import accelerate, load_packed
+from tests.helpers import STORED, assert_identical, python, snapshot, trainer
+
+MODULES = [
+    "",
+    ".attacks",
+    ".binary",
+    ".callbacks",
+    ".checkpoints",
+    ".cli",
+    ".data",
+    ".functional",
+    ".metrics",
+    ".models",
+    ".schedules",
+]
+
+
+@pytest.mark.parametrize("suffix", MODULES)
+def test_every_public_name_has_a_docstring_of_its_own(suffix):
+    module = importlib.import_module(f"lightning_utils{suffix}")
+    for name in module.__all__:
+        text = getattr(module, name).__doc__
+        assert text, name
+        assert not text.startswith(f"{name}("), name  # what a dataclass makes up
+
+
+def test_all_datamodules_take_the_same_arguments():
+    common = set(inspect.signature(lu.ImageDataModule).parameters)
+    for name in lu.__all__:
+        if name.endswith("DataModule"):
+            assert common <= set(inspect.signature(getattr(lu, name)).parameters)
+
+
+def test_the_import_is_light_and_changes_nothing():
+    result = python("""
+import logging, os, random, sys, warnings
+import lightning.pytorch, matplotlib, numpy, torch
+def state():
+    return (torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate(), dict(os.environ),
+            list(warnings.filters), list(logging.root.handlers), torch.get_num_threads(), sys.stdout, sys.excepthook,
+            torch.serialization.get_safe_globals(), torch.get_default_dtype(), matplotlib.rcParams.copy())
+before, loaded = state(), set(sys.modules)
+import lightning_utils, lightning_utils.attacks, lightning_utils.binary, lightning_utils.functional
+assert state() == before
+new = {name.partition(".")[0] for name in set(sys.modules) - loaded}
+assert not new & {"numba", "llvmlite", "sklearn", "advertorch", "pooch", "jsonargparse"}, new
+""")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("package", "extra", "use"),
+    [
+        ("sklearn", "demo", lambda: lu.DigitsDataModule().setup()),
+        ("numba", "fast", lambda: accelerate(nn.Linear(2, 2), torch.ones(1, 2))),
+        ("advertorch", "advertorch", lambda: AdvertorchAttack("LinfPGDAttack")),
+    ],
+)
+def test_a_missing_extra_gives_its_install_command(package, extra, use, monkeypatch):
+    for name in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ModuleNotFoundError, match=rf'pip install "\.\[{extra}\]"'):
+        use()
+
+
+def test_mixed_imports_are_named():
+    old = pytest.importorskip("pytorch_lightning")
+
+    class Model(old.LightningModule):
+        def training_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            pass
+
+    callbacks = [
+        lu.BinarizeWeights(),
+        lu.TemplateCheckpoint("%"),
+        lu.AdversarialEvaluation(FGSM()),
+        lu.WeightStatistics(),
+        lu.TeeOutput(),
+    ]
+    cases = [([callback], {"train_dataloaders": [0]}) for callback in callbacks]
+    cases += [([], {name: lu.DigitsDataModule()}) for name in ("datamodule", "train_dataloaders")]
+    for chosen, data in cases:
+        with pytest.raises((TypeError, RuntimeError), match="import lightning.pytorch as pl"):
+            old.Trainer(callbacks=chosen, accelerator="cpu", logger=False, max_epochs=1, enable_progress_bar=False).fit(
+                Model(), **data
+            )
+
+
+def stored_run(**options):
+    """The run behind the files in tests/stored."""
+    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 4), nn.Linear(4, 6), nn.Linear(6, 10))
+    model, callback = lu.ImageClassifier(net, 10, mean=[0.3], std=[0.4]), lu.BinarizeWeights()
+    saver = lu.TemplateCheckpoint("m.%.pt", every_n_train_steps=2)
+    trainer(callback, saver, max_steps=5).fit(model, lu.DigitsDataModule(), **options)
+    return model
+
+
+def test_version_1_files_still_open():
+    resumed = stored_run(ckpt_path=STORED / "checkpoint-v1.pt")
+    expected = snapshot(resumed)
+    for parameter in resumed.parameters():
+        nn.init.zeros_(parameter)
+    load_packed(resumed, STORED / "packed-v1.safetensors")
+    torch.testing.assert_close(snapshot(resumed), expected)
+    assert_identical(resumed.net[2].weight.sign(), expected["net.2.weight"].sign())
