@@ -1,0 +1,59 @@
+"""The code in the README, the manual and the examples runs."""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+
+import pytest
+from nbclient import NotebookClient
+from nbformat import read
+
+from lightning_utils.cli import main
+from tests.data import formats
+from tests.helpers import ROOT
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def _tiny_data(monkeypatch):
+    formats.write("data", {**formats.mnist(), **formats.cifar10()})
+    monkeypatch.setattr(sys, "argv", ["pytest"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_a_page(page):
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "page"}
+    calls = re.findall(r"^\| [^|]+ \| `([^|]+)` \|[^|]*\|$", text, re.MULTILINE) if "scripts" in page.name else []
+    assert len(calls) > 20 or "scripts" not in page.name
+    for code in [*blocks(text, "python")[:1], *calls, *blocks(text, "python")[1:]]:
+        exec(code, namespace)
+    for line in "".join(blocks(text, "bash")).splitlines():
+        if line.startswith("lightning-utils"):
+            main(shlex.split(line)[1:])
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = (page.parent / (target or page.name)).read_text(encoding="utf-8")
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.lower()
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_notebook(path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in json.loads(path.read_text())["cells"])
+    notebook = NotebookClient(read(path, 4), timeout=240).execute()
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in data for data in shown)
+
+
+def test_the_xnor_example(capsys):
+    sys.argv += ["--epochs", "1"]
+    runpy.run_path(str(ROOT / "examples/xnor_mnist.py"))
+    assert capsys.readouterr().out.count(", 0 predictions changed") == 3
