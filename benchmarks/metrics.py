@@ -30,7 +30,7 @@ def main() -> None:
             work = {"ours": partial(ours.update, *batch), "theirs": partial(theirs.update, *batch)}
             mine, peer = race(work, rounds=21, repeat=20).values()
             print(
-                f"{title:<16}{classes:>5} classes: {1e6 * mine:6.0f} us against {1e6 * peer:6.0f} us, {peer / mine:5.1f}x"
+                f"{title:<16}{classes:>5} classes: {1e6 * mine:6.0f} us, peer {1e6 * peer:6.0f} us, {peer / mine:5.1f}x"
             )
 
 

@@ -156,7 +156,12 @@ class ImageClassifier(LightningModule):
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": spanning, "interval": "step"}}
         parameters = inspect.signature(make).parameters
         unset = [name for name in ("total_steps", "epochs") if name in parameters and parameters[name].default is None]
-        scheduler = make(optimizer, **({"total_steps": self._total_steps()} if len(unset) == 2 else {}))
+        try:
+            scheduler = make(optimizer, **({"total_steps": self._total_steps()} if len(unset) == 2 else {}))
+        except ValueError as error:
+            if "total_steps" not in str(error):
+                raise
+            raise ValueError(f"{error}. CosineSchedule and TriangleSchedule span the run without that.") from error
         interval = self._lr_interval or ("step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch")
         monitor = "val_loss" if isinstance(scheduler, ReduceLROnPlateau) else None
         return {

@@ -24,28 +24,28 @@ from lightning_utils.data import ImageDataModule
 __all__ = ["main"]
 
 
-def _free_path(folder: str, stem: str, suffix: str, same_as: str | None = None) -> str | None:
-    """The first of stem, stem.1, stem.2, ... that is not taken, or None if one already holds `same_as`."""
-    for number in itertools.count():
-        path = os.path.join(folder, f"{stem}.{number}{suffix}" if number else stem + suffix)
-        filesystem, inner = fsspec.core.url_to_fs(path)
-        if not filesystem.exists(inner):
-            return path
-        if same_as is not None and filesystem.cat_file(inner) == same_as.encode():
-            break
-    return None
+def _numbered_paths(folder: str, stem: str, suffix: str) -> list[str]:
+    """The files among stem, stem.1, stem.2, ... that exist, and then the first that does not."""
+    filesystem, paths = fsspec.core.url_to_fs(folder)[0], [os.path.join(folder, stem + suffix)]
+    while filesystem.exists(paths[-1]):
+        paths.append(os.path.join(folder, f"{stem}.{len(paths)}{suffix}"))
+    return paths
 
 
 class _KeepConfigs(SaveConfigCallback):
     """Save the config beside the earlier ones, so that a job can be restarted into its own folder."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder = trainer.log_dir
-        if trainer.is_global_zero and folder is not None:
-            text = self.parser.dump(self.config, skip_none=False)
-            if path := _free_path(folder, "config" if stage == "fit" else f"config.{stage.lower()}", ".yaml", text):
-                with fsspec.open(path, "wb") as file:
-                    file.write(text.encode())
+        folder = trainer.log_dir or trainer.default_root_dir
+        *earlier, path = _numbered_paths(folder, "config" if stage == "fit" else f"config.{stage.lower()}", ".yaml")
+        self.config_filename = os.path.basename(path)
+        super().setup(trainer, pl_module, stage)
+        if trainer.is_global_zero and earlier:
+            filesystem = fsspec.core.url_to_fs(folder)[0]
+            if twin := next((x for x in earlier if filesystem.cat_file(x) == filesystem.cat_file(path)), None):
+                filesystem.rm_file(path)
+            if stage == "fit" and twin != earlier[0]:
+                rank_zero_warn(f"{earlier[0]} is not this run's config. That is {twin or path}.")
 
 
 class _WritePredictions(BasePredictionWriter):
@@ -63,7 +63,7 @@ class _WritePredictions(BasePredictionWriter):
         rows = [row for rank in range(trainer.world_size) for row in trainer.strategy.broadcast(rows, rank)]
         folder = trainer.log_dir
         if trainer.is_global_zero and folder is not None:
-            path = _free_path(folder, "predictions", ".csv")
+            path = _numbered_paths(folder, "predictions", ".csv")[-1]
             with fsspec.open(path, "w", newline="", encoding="utf-8") as file:
                 table = csv.writer(file)
                 table.writerow(["index", "label", "class", "probability"])
@@ -122,7 +122,7 @@ def main(args: Sequence[str] | None = None) -> None:
         # Workers would only slow whole-batch loaders down. The other two are Lightning's own to fix.
         warnings.filterwarnings("ignore", ".*does not have many workers")
         warnings.filterwarnings("ignore", ".*LeafSpec")
-        warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargparse")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"lightning\.")
         _CLI(
             ImageClassifier,
             ImageDataModule,

@@ -63,7 +63,8 @@ def test_the_demo(capsys):
 def test_a_run_from_its_config_to_a_packed_file(capsys):
     logger = "--trainer.logger CSVLogger --trainer.logger.save_dir ."
     run(
-        f"fit {DIGITS} {logger} --data.classes [3,5,8] --trainer.callbacks+=BinarizeWeights {SAVER} --trainer.max_epochs 2"
+        f"fit {DIGITS} {logger} --data.classes [3,5,8] --trainer.callbacks+=BinarizeWeights {SAVER} "
+        "--trainer.max_epochs 2"
     )
     config = "--config lightning_logs/version_0/config.yaml --ckpt_path run/m.4.pt"
     for command in ("validate", "test", "predict"):
@@ -159,9 +160,11 @@ def test_recipes(recipe):
     sizes = {"mnist_012": "--data.train_size 12 --data.val_size 3 --data.test_size 3"}.get(
         recipe, "--data.val_split 0.1"
     )
-    limits = "--trainer.max_epochs 1 --trainer.limit_train_batches 2 --trainer.limit_val_batches 1 --trainer.num_sanity_val_steps 0"
+    limits = "--trainer.max_epochs 1 --trainer.limit_train_batches 2 --trainer.limit_val_batches 1"
+    limits += " --trainer.num_sanity_val_steps 0"
     run(
-        f"fit {' '.join(f'--config {CONFIGS / name}.yaml' for name in names)} --data.batch_size 2 {sizes} {limits} {QUIET}"
+        f"fit {' '.join(f'--config {CONFIGS / name}.yaml' for name in names)} "
+        f"--data.batch_size 2 {sizes} {limits} {QUIET}"
     )
     saved = torch.load(next(path for path in Path().rglob("*") if path.suffix in (".pt", ".ckpt")), weights_only=True)
     assert saved["global_step"] == 2
@@ -210,7 +213,8 @@ def test_a_users_own_cli():
 
 
 def test_the_installed_command_under_ddp():
-    arguments = f"fit {DIGITS} {SAVER} --trainer.callbacks+=BinarizeWeights --trainer.devices 2 --trainer.strategy ddp --trainer.max_epochs 2"
+    arguments = f"fit {DIGITS} {SAVER} --trainer.callbacks+=BinarizeWeights --trainer.max_epochs 2"
+    arguments += " --trainer.devices 2 --trainer.strategy ddp"
     result = subprocess.run(
         [sys.executable, "-m", "lightning_utils", *arguments.split()], capture_output=True, text=True, timeout=240
     )

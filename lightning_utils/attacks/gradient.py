@@ -1,6 +1,7 @@
 """Attacks that follow the gradient of the cross-entropy."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Literal
 
@@ -42,6 +43,12 @@ class PGD(Attack):
         self.steps, self.restarts = whole_number("steps", steps), whole_number("restarts", restarts)
         if restarts > 1 and not random_start:
             raise ValueError("Without `random_start`, all `restarts` would be the same.")
+        if steps * step_size < eps * (1 - 1e-6):
+            warnings.warn(
+                f"{steps} steps of {step_size:.3g} cannot cross a budget of {eps:.3g}, so this attack is weak and "
+                "overstates robustness. Raise `step_size` or `steps`.",
+                stacklevel=2,
+            )
         self.norm, self.random_start = norm, random_start
 
     def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
@@ -61,10 +68,19 @@ class PGD(Attack):
     def _descend(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
         clean = images.to(torch.promote_types(images.dtype, torch.float32))
         delta = self._project(self._start(clean), clean) if self.random_start else torch.zeros_like(clean)
+        steepness = clean.new_zeros(())
         for _ in range(self.steps):
             gradient = _ascent(model, (clean + delta).to(images.dtype), labels).to(clean.dtype)
+            steepness = steepness + gradient.amax() - gradient.amin()  # NaN if any is
+            gradient.nan_to_num_(0.0, 1.0, -1.0)
             direction = gradient.sign_() if self.norm == "linf" else _unit(gradient)
             delta = self._project(delta.add_(direction, alpha=self.step_size), clean)
+        if self.eps and not steepness > 0:
+            warnings.warn(
+                "The gradient of the images is NaN or all zero, so the attack cannot follow it and overstates "
+                "robustness. Look for a step in the model's `forward` that has no usable derivative.",
+                stacklevel=2,
+            )
         attacked = delta.add(clean).clamp_(0, 1).to(images.dtype)
         if attacked.dtype != clean.dtype:  # in half precision, round towards the image to stay within the budget
             attacked = torch.where((attacked - clean).abs() > delta.abs(), attacked.nextafter(images), attacked)
@@ -138,7 +154,7 @@ def _ascent(model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -
     limit = scores.detach().scatter(1, true, -torch.inf).softmax(1).scatter_(1, true, -1.0)
     slope = torch.where(own == 0, limit, slope.ldexp(-own.frexp().exponent))  # a power of two rounds nothing
     (gradient,) = torch.autograd.grad(logits, images, slope.to(logits.dtype))
-    return gradient.nan_to_num_(0.0, 1.0, -1.0)
+    return gradient
 
 
 @torch.no_grad()

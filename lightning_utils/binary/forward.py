@@ -29,6 +29,7 @@ class BinaryForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.layer
         self.called = True
+        computed = layer.__dict__.get("weight")  # pruning keeps its result here
         try:
             layer.__dict__["weight"] = self.rule(weight_of(layer))
             if self.previous is not None:
@@ -36,6 +37,8 @@ class BinaryForward:
             return type(layer).forward(layer, *args, **kwargs)
         finally:
             layer.__dict__.pop("weight", None)
+            if computed is not None:
+                layer.__dict__["weight"] = computed
 
     def remove(self) -> None:
         vars(self.layer).pop("forward", None)

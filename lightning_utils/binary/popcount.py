@@ -68,6 +68,8 @@ class PopcountLayer(nn.Module):
             weight = weight[..., None, None]
         self.shape = outputs, inputs, _, _ = tuple(weight.shape)
         self.pool = None if pool is None else (pair(pool.kernel_size), pool.ceil_mode)
+        for name in ("in_features", "out_features", "in_channels", "out_channels", "kernel_size"):
+            setattr(self, name, getattr(layer, name, None))  # a model's `forward` may read them
         self.takes_sign = threshold is not None
         self.channels_last = True
         gain, offset = threshold or (torch.ones(inputs), torch.zeros(inputs))
@@ -89,6 +91,9 @@ class PopcountLayer(nn.Module):
         )
         self._plans: dict[tuple[int, int], tuple[Any, ...]] = {}
 
+    def get_extra_state(self) -> Any:
+        raise RuntimeError("An accelerated model has no state dict. Save the original, with `save_packed`.")
+
     def extra_repr(self) -> str:
         shape = self.shape[:2] if self.is_linear else self.shape
         return f"weight={shape}, takes_sign={self.takes_sign}, pool={self.pool is not None}"
@@ -99,6 +104,8 @@ class PopcountLayer(nn.Module):
             raise TypeError(f"An accelerated model takes float32 on the CPU, got {x.dtype} on {x.device}.")
         if x.ndim < (1 if self.is_linear else 3) or x.shape[-1 if self.is_linear else -3] != inputs:
             raise ValueError(f"This layer takes {inputs} input channels, got shape {tuple(x.shape)}.")
+        if x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("An accelerated model has no gradient. Train or attack the original.")
         x = x.detach()
         if self.is_linear:
             return self._convolve(x.reshape(-1, 1, 1, inputs)).reshape(*x.shape[:-1], outputs)

@@ -60,16 +60,16 @@ def binarize(weight: Tensor, *, scale: bool = True, transposed: bool = False, gr
     filters = Filters(transposed, groups)
     real = filters.view(weight.detach())
     if not scale:
-        return filters.unview(_signed(real, real.new_ones(())))
+        return filters.unview(_signed_(real.clone(), real.new_ones(())))
     magnitude, dims = real.abs(), filters.dims(real)
     # The rounded mean of equal numbers need not equal them; the clamp makes it so.
     low, high = magnitude.amin(dims, keepdim=True), magnitude.amax(dims, keepdim=True)
-    return filters.unview(_signed(real, magnitude.mean(dims, keepdim=True).clamp(low, high)))
+    return filters.unview(_signed_(real.clone(), magnitude.mean(dims, keepdim=True).clamp(low, high)))
 
 
-def _signed(real: Tensor, alpha: Tensor) -> Tensor:
+def _signed_(real: Tensor, alpha: Tensor) -> Tensor:
     # Comparing in floating point is several times as fast on the CPU as a mask and `torch.where`.
-    return real.clone().ge_(0).sub_(0.5).mul_(2 * alpha)
+    return real.ge_(0).sub_(0.5).mul_(2 * alpha)
 
 
 def find_filters(weight: Tensor) -> Filters | None:
@@ -121,7 +121,12 @@ class Rule:
     def centre_and_clamp_(self, weight: Tensor) -> None:
         real = self.filters.view(weight.detach())
         if self.centres(weight):
-            real.sub_(real.mean(1, keepdim=True))
+            mean = real.mean(1, keepdim=True)
+            if real.is_cpu and real.is_contiguous() and real.shape[1] % 16 == 0 and not self.filters.transposed:
+                # Sixteen channels at a time: a 3x3 kernel alone is too short a run to vectorize.
+                real.unflatten(1, (-1, 16)).sub_(mean.repeat_interleave(16, 1).unsqueeze(1))
+            else:
+                real.sub_(mean)
         if self.clamp:
             real.clamp_(-1, 1)
 
@@ -138,8 +143,9 @@ class _Binarize(torch.autograd.Function):
 
     @staticmethod
     def forward(real: Tensor, rule: Rule, centred: bool) -> tuple[Tensor, Tensor]:
-        alpha = real.abs().mean(rule.filters.dims(real), keepdim=True) if rule.scale else real.new_ones(())
-        return _signed(real, alpha), alpha
+        scratch = real.abs()
+        alpha = scratch.mean(rule.filters.dims(real), keepdim=True) if rule.scale else real.new_ones(())
+        return _signed_(scratch.copy_(real), alpha), alpha
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Rule, bool], output: tuple[Tensor, Tensor]) -> None:

@@ -16,6 +16,10 @@ LAYER_TYPES = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED)
 Patterns = str | Sequence[str]
 
 
+class NothingSelected(ValueError):
+    """The options leave no layer to be binary."""
+
+
 def weight_of(layer: nn.Module) -> nn.Parameter:
     """A selected layer's weight."""
     return cast(nn.Parameter, layer.weight)
@@ -86,10 +90,10 @@ def binary_layers(
 
     selection = {name: layer for name, layer in named.items() if layer in chosen}
     for name, layer in selection.items():
-        _check_weight(name, layer)
+        check_weight(name, layer)
     selection = _settle_ties(model, selection, by_name=layers is not None)
     if not selection:
-        raise ValueError(f"No layer is selected for binary weights: {why_none}.")
+        raise NothingSelected(f"No layer is selected for binary weights: {why_none}.")
     return selection
 
 
@@ -114,7 +118,8 @@ def _match(model: nn.Module, pattern: str, option: str) -> set[nn.Module]:
     return found
 
 
-def _check_weight(name: str, layer: nn.Module) -> None:
+def check_weight(name: str, layer: nn.Module) -> None:
+    """Raise unless the layer's weight is a plain parameter."""
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
     if weight is None:
         raise ValueError(

@@ -72,7 +72,8 @@ def binary_summary(model: nn.Module, example_input: Tensor | tuple[Any, ...]) ->
     """List each layer's weight and input precision, parameters, packed bytes and multiply-adds.
 
     Precision is read from the values, so call it after `fit` or inside `binarized(model)`. Multiply-adds are
-    those of convolutions and Linear layers, for the whole example. The result has a list of `rows`.
+    those of the convolutions and Linear layers that are called, for the whole example; attention is not counted.
+    The result has a list of `rows`.
     """
     usage, _ = probe(model, example_input)
     stored = {id(value) for value in model.state_dict(keep_vars=True).values()}

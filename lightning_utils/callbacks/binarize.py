@@ -1,9 +1,11 @@
 """Binary-weight training for any LightningModule."""
 
+from contextlib import nullcontext, suppress
 from typing import Any, get_args
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -12,10 +14,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils.binary.centring import Centring
 from lightning_utils.binary.forward import BinaryForward, attach
 from lightning_utils.binary.latent import LatentWeights, rules_by_key
 from lightning_utils.binary.rule import Filters, GradientRule, Rule, find_filters
-from lightning_utils.binary.selection import as_patterns, binary_layers, weight_of, weighted_layers
+from lightning_utils.binary.selection import NothingSelected, as_patterns, binary_layers, weight_of, weighted_layers
 from lightning_utils.callbacks.module_hook import ModuleHook
 
 STATE_KEY = "binarize_weights"
@@ -76,14 +79,13 @@ class BinarizeWeights(Callback):
         # What outlives a run.
         self._selected: list[str] = []
         self._selected_among: list[str] = []
-        self._idle: set[str] | None = None  # selected but never called; None before the first batch
-        self._centred: set[str] = set()  # centred, and not stepped since
+        self._centring = Centring()
         self._latent = LatentWeights({}, {})
         self._announced = ""
         # What lasts for one run.
         self._forwards: dict[str, BinaryForward] = {}
         self._hooks: list[ModuleHook | RemovableHandle] = []
-        self._owes_binary = False
+        self._continues = self._owes_binary = False
         self._warned_of_idle = False
 
     def restore(self, model: nn.Module) -> None:
@@ -113,23 +115,23 @@ class BinarizeWeights(Callback):
             )
         if sum(isinstance(callback, BinarizeWeights) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("The Trainer has several BinarizeWeights. Use one, and list all its `layers`.")
+        self._continues = False
         self._hooks = [
             ModuleHook(pl_module, "on_save_checkpoint", after=self._save),
             ModuleHook(pl_module, "on_load_checkpoint", before=self._load),
         ]
         if stage == "fit":
             self._warned_of_idle = False
-            self._owes_binary = self._latent.belong_to(pl_module.state_dict())
+            self._continues = self._owes_binary = self._latent.belong_to(pl_module.state_dict())
             if self._owes_binary:
                 self._latent.put_real(pl_module)
             else:
-                self._idle, self._centred = None, set()
+                self._centring = Centring()
             # The Tuner trains without callbacks, before the stage starts.
-            try:
-                self._attach(pl_module, reuse=False)
-            except ValueError:
-                if not (is_overridden("configure_model", pl_module) or is_overridden("setup", pl_module)):
-                    raise
+            if any(isinstance(callback, BatchSizeFinder | LearningRateFinder) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+                built_late = is_overridden("configure_model", pl_module) or is_overridden("setup", pl_module)
+                with suppress(ValueError) if built_late else nullcontext():
+                    self._attach(pl_module, reuse=False)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._attach(pl_module, reuse=False)
@@ -161,7 +163,11 @@ class BinarizeWeights(Callback):
     def _attach(self, model: nn.Module, reuse: bool) -> None:
         available = weighted_layers(model)
         if not (reuse and self._selected and self._selected_among == list(available)):
-            self._selected = list(binary_layers(model, **self._selection_options))
+            # A layer that has trained as binary stays so, also if it is frozen now.
+            trained = self._selected if self._continues else []
+            with suppress(NothingSelected) if trained else nullcontext():
+                trained = [*trained, *binary_layers(model, **self._selection_options)]
+            self._selected = [name for name in available if name in trained]
             self._selected_among = list(available)
         for forward in self._forwards.values():
             forward.remove()
@@ -173,8 +179,7 @@ class BinarizeWeights(Callback):
 
     def _binary_rules(self, model: nn.Module) -> dict[str, Rule]:
         """The rules, by state-dict key, of the selected layers that compute with binary weights."""
-        called = {name for name, forward in self._forwards.items() if forward.called}
-        idle = (self._idle or set()) - called
+        idle = self._centring.still_idle(self._forwards)
         available = weighted_layers(model)
         names = [name for name in self._selected if name in available and name not in idle]
         return rules_by_key(model, self._rules(model, names))
@@ -209,29 +214,22 @@ class BinarizeWeights(Callback):
         self._hooks += [optimizer.register_step_post_hook(self._stepped) for optimizer in trainer.optimizers]
 
     def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        self._centred -= {name for name, f in self._forwards.items() if weight_of(f.layer) in stepped}
+        self._centring.after_step(self._forwards, optimizer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        due = {name: f for name, f in self._forwards.items() if name not in self._centred.union(self._idle or ())}
-        # Keyed by parameter, because centring a shared weight twice is not the same as once.
-        for weight, rule in {weight_of(forward.layer): forward.rule for forward in due.values()}.items():
-            if weight.requires_grad:
-                rule.centre_and_clamp_(weight)
-        self._centred.update(due)
+        self._centring.before_batch(self._forwards)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        unknown = [name for name in self._forwards if self._idle is None or name in self._idle]
-        if unknown:
-            # All ranks must agree, or their replicas would be centred differently.
-            calls = torch.tensor([float(self._forwards[name].called) for name in unknown], device=pl_module.device)
-            calls = trainer.strategy.reduce(calls, reduce_op="sum")
-            self._idle = {name for name, count in zip(unknown, calls.tolist(), strict=True) if not count}
+        def on_any_rank(flags: list[bool]) -> list[bool]:
+            counts = torch.tensor(flags, dtype=torch.long, device=pl_module.device)
+            return trainer.strategy.reduce(counts, reduce_op="sum").bool().tolist()
+
+        self._centring.after_batch(self._forwards, on_any_rank)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        idle = [name for name, f in self._forwards.items() if name in (self._idle or ()) and not f.called]
+        idle = sorted(self._centring.still_idle(self._forwards))
         if idle and not self._warned_of_idle:
             self._warned_of_idle = True
             rank_zero_warn(
@@ -260,8 +258,7 @@ class BinarizeWeights(Callback):
             "version": STATE_VERSION,
             "options": {**self._selection_options, **self._rule_options},
             "selected": list(self._selected),
-            "idle": None if self._idle is None else sorted(self._idle),
-            "centred": sorted(self._centred),
+            **self._centring.state(),
             "real": dict(latent.real),
         }
         if not self.keep_real:
@@ -271,7 +268,7 @@ class BinarizeWeights(Callback):
         saved, fitting = checkpoint.get(STATE_KEY), model.trainer.state.fn == "fit"
         if saved is None:
             if fitting:
-                self._idle, self._centred = None, set()
+                self._centring = Centring()
             return
         if saved.get("version") != STATE_VERSION:
             raise ValueError(
@@ -284,11 +281,11 @@ class BinarizeWeights(Callback):
                 f"The checkpoint was trained with other BinarizeWeights options: {changed}. "
                 + ("Training goes on with the present ones." if fitting else "Its selection of layers is used.")
             )
+        self._continues = not changed.keys() & self._selection_options.keys()
         available = weighted_layers(model)
         self._selected = [name for name in saved["selected"] if name in available]
         self._selected_among = list(available)
-        self._idle = None if saved["idle"] is None else set(saved["idle"])
-        self._centred = set(saved["centred"])
+        self._centring = Centring(saved["idle"], saved["centred"])
         rules = self._rules(model, self._selected, scale=saved["options"]["scale"])
         self._latent = LatentWeights(saved["real"], rules_by_key(model, rules))
         if (fitting or self.keep_real) and self._latent.belong_to(checkpoint["state_dict"]):

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import time
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -15,11 +16,11 @@ from lightning_utils._requirements import refuse_mixed_imports
 from lightning_utils.callbacks.checkpoint_internals import ExtensibleCheckpoint
 from lightning_utils.callbacks.checkpoint_io import (
     AtomicCheckpointIO,
-    check_whole,
     exists,
+    is_beyond,
     is_default,
+    newest_file,
     on_rank_zero,
-    saved_step,
 )
 from lightning_utils.checkpoints.atomic import remove_partials
 from lightning_utils.checkpoints.path import CheckpointPath, local_path
@@ -83,6 +84,8 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
                 "`keep_last` would delete files that `monitor` and `save_top_k` keep. Use `save_last=True` "
                 "beside those, or a second TemplateCheckpoint with another template."
             )
+        if monitor is not None and save_last == "link":
+            raise ValueError('With `monitor`, `save_last="link"` would not be the newest state. Use `save_last=True`.')
         if monitor is None and save_top_k == 1:
             keep_last, save_top_k = 1, -1
         given = CheckpointPath(template, validate=False)
@@ -109,8 +112,10 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
         self.keep_last = None if keep_last is None else whole_number("keep_last", keep_last)
         self._saved: list[int] = []  # the numbers that this run wrote
         self._superseded: list[str] = []  # an earlier run's files, to go after the first good save
+        self._every_n_steps, self._interval, self._due_at = every_n_train_steps, train_time_interval, 0.0
         self._number = self._step = 0
-        self._training = self._evaluating = self._saved_at_stop = False
+        self._old_score: Tensor | None = None
+        self._training = self._evaluating = self._pending = self._saved_at_stop = False
         self._resumed_from = ""
 
     @property
@@ -159,7 +164,9 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
         super().on_train_start(trainer, pl_module)
         self._mark_step_done(trainer)
         self._count_resumed_epoch_once(trainer)
-        self._step, self._saved_at_stop = trainer.global_step, False
+        self._step = self._ranked_at = trainer.global_step
+        self._pending = self._saved_at_stop = False
+        self._due_at = time.monotonic() + (self._interval or timedelta()).total_seconds()
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         self._superseded = on_rank_zero(trainer, lambda: self._files_ahead(trainer))
@@ -178,12 +185,7 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
 
     def _files_ahead(self, trainer: Trainer) -> list[str]:
         def is_ahead(path: str) -> bool:
-            try:
-                return (
-                    trainer.global_step == 0 or saved_step(trainer.strategy.checkpoint_io, path) > trainer.global_step
-                )
-            except Exception:  # a file that cannot be read is not the one that this run came from
-                return True
+            return is_beyond(trainer.strategy.checkpoint_io, path, trainer.global_step)
 
         start = trainer.global_step if self.unit == "step" else trainer.current_epoch
         ahead = [self._files.path(number) for number in self._files.steps() if number > start]
@@ -196,59 +198,70 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
         # Lightning would choose among callbacks by file time, which a copy changes. So all give one answer.
         fitting, plugin = trainer.state.fn == "fit", trainer.strategy.checkpoint_io
         callbacks = [other for other in _ours(trainer) if not (fitting and other.save_weights_only)] or [self]
-        newest = []
-        for other in callbacks:
-            numbered = [other._files.path(number) for number in other._files.steps()]
-            candidates = [(numbered[-1], numbered[:-1])] if numbered else []
-            candidates += [(other._last_path, numbered)] if exists(other._last_path) else []
-            for path, earlier in candidates:
-                if is_default(plugin):
-                    check_whole(path, earlier)
-                newest.append(path)
-        if len(newest) > 1:
-            return max(reversed(newest), key=lambda path: saved_step(plugin, path))
-        if not newest and not fitting and len(_ours(trainer)) == len(trainer.checkpoint_callbacks):
+        # Of two files of one step, one that was ranked holds the newer ranking, so those come first.
+        callbacks.sort(key=lambda callback: callback.monitor is None)
+        newest = newest_file(plugin, [(other._files, other._last_path) for other in callbacks])
+        if newest is None and not fitting and len(_ours(trainer)) == len(trainer.checkpoint_callbacks):
             raise FileNotFoundError(
                 f'`ckpt_path="last"` found no file that matches {self._files.template}. '
                 "Run `fit` first, or correct the template."
             )
-        return newest[0] if newest else None
+        return newest
 
     # Saving
 
     def _count(self, trainer: Trainer) -> None:
         self._number = trainer.global_step if self.unit == "step" else trainer.current_epoch + 1
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._old_score = trainer.callback_metrics.get(self.monitor) if self.monitor else None
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.global_step == self._step:  # inside an accumulation window, whose gradients no file holds
+        # Lightning's own step and time triggers rank by stale scores, and miss steps under manual optimization.
+        previous, self._step = self._step, trainer.global_step
+        if not self._training or self._step == previous:  # no file can hold an accumulation window's gradients
             return
-        self._step = trainer.global_step
-        self._count(trainer)
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        due = bool(self._every_n_steps and self._step // self._every_n_steps > previous // self._every_n_steps)
+        if self._interval is not None and trainer.strategy.broadcast(time.monotonic() >= self._due_at):
+            due, self._due_at = True, time.monotonic() + self._interval.total_seconds()
         # A run that stops in mid-epoch is saved here, before Lightning counts the epoch as over.
-        if self.monitor is None and not trainer.is_last_batch and self._is_stopping(trainer):
-            self._saved_at_stop = True
-            self._save_now(trainer, numbered=True)
+        if not trainer.is_last_batch and self._is_stopping(trainer):
+            due = self._saved_at_stop = True
+        self._save(trainer, due)
 
     def _is_stopping(self, trainer: Trainer) -> bool:
         # `should_stop` stays set while `min_epochs` keeps the run going.
         return trainer.global_step == trainer.max_steps or (trainer.should_stop and not self._saved_at_stop)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _save(self, trainer: Trainer, due: bool) -> None:
+        """Save if that is due. With a monitor, the numbered file waits for a score of these very weights."""
         self._count(trainer)
-        super().on_validation_end(trainer, pl_module)
+        self._pending = (self._pending or due) and self._ranked_at != trainer.global_step
+        score = trainer.callback_metrics.get(self.monitor) if self.monitor else None
+        if self._pending and (self.monitor is None or (score is not None and score is not self._old_score)):
+            self._pending = False
+            self._save_now(trainer, numbered=True)
+        elif due and not self._is_step_done(trainer):
+            self._save_now(trainer, numbered=False)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._training:
+            self._count(trainer)
+            super().on_validation_end(trainer, pl_module)
+            self._save(trainer, due=False)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._count(trainer)
-        super().on_train_epoch_end(trainer, pl_module)
-        if trainer.current_epoch + 1 == trainer.max_epochs or trainer.should_stop or self._is_stopping(trainer):
-            # A monitored value may be older than these weights, so they do not compete for the top k.
-            self._save_now(trainer, numbered=self.monitor is None)
+        if self._training:
+            self._count(trainer)
+            super().on_train_epoch_end(trainer, pl_module)
+            is_last = trainer.current_epoch + 1 == trainer.max_epochs or trainer.global_step == trainer.max_steps
+            self._save(trainer, due=is_last or trainer.should_stop)
+            if self._pending and self.monitor not in trainer.callback_metrics:
+                self._save_now(trainer, numbered=True)  # which reports the missing name
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_now(trainer, numbered=self.monitor is None)
         self._training = False
         if self._saved:
             best = f" The best by {self.monitor} is {os.path.basename(self.best_model_path)}." if self.monitor else ""
@@ -268,7 +281,10 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
             self._saved.append(self._number)
 
     def _after_save(self, trainer: Trainer, path: str) -> None:
-        unwanted, self._superseded = self._superseded[::-1], []
+        unwanted: list[str] = []
+        for callback in _ours(trainer):  # or "last" could find the old run through a callback that saves less often
+            unwanted += reversed(callback._superseded)
+            callback._superseded = []
         if self.keep_last is not None:
             unwanted += [self._files.path(number) for number in self._saved[: -self.keep_last]]
             del self._saved[: -self.keep_last]

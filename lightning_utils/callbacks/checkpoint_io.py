@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
 from lightning_utils.checkpoints.atomic import atomic_write
-from lightning_utils.checkpoints.path import local_path
+from lightning_utils.checkpoints.path import CheckpointPath, local_path
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -36,7 +36,7 @@ def exists(path: str) -> bool:
     return filesystem.exists(inner)
 
 
-def check_whole(path: str, earlier: Sequence[str]) -> None:
+def _check_whole(path: str, earlier: Sequence[str]) -> None:
     """Raise if `path` fails its checksums, which `torch.load` does not look at."""
     filesystem, inner = fsspec.core.url_to_fs(path)
     with filesystem.open(inner) as file:
@@ -54,9 +54,27 @@ def check_whole(path: str, earlier: Sequence[str]) -> None:
     raise ValueError(f"The newest checkpoint, {path}, is damaged. {remedy}")
 
 
-def saved_step(plugin: CheckpointIO, path: str) -> int:
-    """The number of optimizer steps behind the checkpoint in `path`."""
-    return plugin.load_checkpoint(path)["global_step"]
+def is_beyond(plugin: CheckpointIO, path: str, step: int) -> bool:
+    """Whether the checkpoint in `path` lies beyond the optimizer step at which a run starts."""
+    try:
+        return step == 0 or plugin.load_checkpoint(path)["global_step"] > step
+    except Exception:  # a file that cannot be read is not the one that the run came from
+        return True
+
+
+def newest_file(plugin: CheckpointIO, places: Sequence[tuple[CheckpointPath, str]]) -> str | None:
+    """The file with the most steps behind it, among templates and their `save_last` files. The first wins a tie."""
+    candidates = []
+    for files, last in places:
+        numbered = [files.path(number) for number in files.steps()]
+        candidates += [(last, numbered)] if exists(last) else []
+        candidates += [(numbered[-1], numbered[:-1])] if numbered else []
+    for path, earlier in candidates if is_default(plugin) else ():
+        _check_whole(path, earlier)
+    paths = [path for path, _ in candidates]
+    if len(paths) > 1:
+        return max(paths, key=lambda path: plugin.load_checkpoint(path)["global_step"])
+    return paths[0] if paths else None
 
 
 def on_rank_zero(trainer: Trainer, look: Callable[[], Any]) -> Any:

@@ -39,7 +39,7 @@ class CheckpointPath:
                 f"A checkpoint template needs exactly one % in its file name, as in 'runs/model.%.pt', "
                 f"but {self.name!r} has {self.name.count('%')}."
             )
-        if printf := re.search(r"%([-+]?\d+[dis]?|[dis](?![a-zA-Z]))", self.name):
+        if printf := re.search(r"%(\d+[dis]?|[-+]\d+[dis]\b|[dis](?![a-zA-Z]))", self.name):
             raise ValueError(
                 f"The checkpoint template {self.name!r} has {printf[0]!r}, but it is no printf format: "
                 f"the % alone becomes the number. Write {self.name.replace(printf[0], '%')!r}."

@@ -18,12 +18,12 @@ from lightning_utils.data.dataset import (
     BatchedSplit,
     ImageSplit,
     Statistics,
-    already_batched,
     find_normalization,
 )
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.loader import EpochSampler, ExactSampler, RankEpochSampler, TrainLoader, draw_seed
+from lightning_utils.data.loader import Loaders
 from lightning_utils.data.plan import plan_splits, resolve_classes
+from lightning_utils.data.samplers import draw_seed
 from lightning_utils.data.splits import check_size
 from lightning_utils.data.store import Store, measure
 
@@ -311,53 +311,26 @@ class ImageDataModule(LightningDataModule):
             self._run_seed = state_dict["run_seed"]
 
     def train_dataloader(self) -> DataLoader:
-        images, trainer = self._batched("train"), self._running_trainer
-        options: dict[str, Any] = {
-            "shuffle": self.shuffle,
-            "drop_last": self.drop_last,
-            "seed": self._run_seed if trainer else None,
-        }
-        sampler = RankEpochSampler(images, **self._ranks, **options) if self._ranks else EpochSampler(images, **options)
-        if self.drop_last and len(sampler) < self.batch_size:
-            raise ValueError(
-                f"`drop_last=True` leaves no batch of {self.batch_size} among {len(sampler)} images. Lower `batch_size`."
-            )
-        loader = TrainLoader(images, sampler=sampler, drop_last=self.drop_last, **self._loader_options())
-        loader.trainer = trainer
-        return loader
+        seed = self._run_seed if self._running_trainer else None
+        return self._loaders.train(self._served("train"), shuffle=self.shuffle, drop_last=self.drop_last, seed=seed)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return self._evaluation_loader("val") if len(self._rows["val"]) else []
+        return self._loaders.evaluation(self._served("val")) if len(self._rows["val"]) else []
 
     def test_dataloader(self) -> DataLoader:
-        return self._evaluation_loader("test")
+        return self._loaders.evaluation(self._served("test"))
 
     def predict_dataloader(self) -> DataLoader:
-        # Lightning shares predictions out itself, without repeats.
-        return DataLoader(self._batched("test"), **self._loader_options())
+        return self._loaders.prediction(self._served("test"))
 
-    def _evaluation_loader(self, split: Split) -> DataLoader:
-        images = self._batched(split)
-        sampler = ExactSampler(images, batch_size=self.batch_size, **self._ranks) if self._ranks else None
-        return DataLoader(images, sampler=sampler, **self._loader_options())
-
-    def _loader_options(self) -> dict[str, Any]:
-        return {
-            "batch_size": self.batch_size,
-            "collate_fn": already_batched,
-            "num_workers": self.num_workers,
-            "persistent_workers": self.num_workers > 0,
-            "generator": torch.Generator(),  # or each pass would draw from the global one
-        }
+    @property
+    def _loaders(self) -> Loaders:
+        device = "cpu" if self._needs_cpu else self.device
+        return Loaders(self.batch_size, self.num_workers, device, self._running_trainer)
 
     @property
     def _running_trainer(self) -> Trainer | None:
         return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
-
-    @property
-    def _ranks(self) -> dict[str, Any]:
-        trainer = self._running_trainer
-        return (trainer.distributed_sampler_kwargs or {}) if trainer and trainer.world_size > 1 else {}
 
     @property
     def _needs_cpu(self) -> bool:
@@ -368,15 +341,10 @@ class ImageDataModule(LightningDataModule):
             raise ValueError(f"The {split} split is empty. Pass a positive `{split}_split`.")
         return images
 
-    def _batched(self, split: Split) -> BatchedSplit:
+    def _served(self, split: Split) -> ImageSplit:
         images = self._filled(split)
         if self.is_normalized and not self.normalize and not find_normalization(images.transform):
             raise ValueError(
                 f"Another split's transforms normalize, but `{split}_transforms` does not. Give it the same Normalize."
             )
-        device = torch.device("cpu" if self.device == "auto" else self.device)
-        if self.device == "auto" and not self._needs_cpu and (trainer := self._running_trainer):
-            root = trainer.strategy.root_device
-            if root.type == "cuda" and self._store.images.nbytes < torch.cuda.mem_get_info(root)[0] / 10:
-                device = root
-        return BatchedSplit(images, device=device, shared=self.num_workers > 0)
+        return images

@@ -20,6 +20,7 @@ class Facts:
 
     aliases: str = "(?!)"  # a regular expression for its folder or archive, in lower case without punctuation
     official_counts: tuple[int, int] | None = None  # training and test images
+    rarest_class: int | None = None  # the training images of the official copy's smallest class
     mirrors: tuple[str, ...] = ()
     downloads: tuple[str, ...] = ()
     checksums: Mapping[str, str] = field(default_factory=dict)  # SHA-256 of the official files

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".jfif")
 MAX_FILE_BYTES = 2**31
 
 
@@ -102,7 +102,7 @@ class Folder(Files):
                         continue
                     if entry.is_dir():
                         walk(f"{prefix}{entry.name}/", (*parents, folder))
-                    else:
+                    elif entry.is_file() or is_image(entry.name):  # a dead link matters only if it was an image
                         stat = entry.stat()
                         stats[prefix + entry.name] = stat.st_size, stat.st_mtime_ns
 

@@ -1,88 +1,16 @@
-"""DataLoaders over whole batches, with an order that survives a resume and an exact split over ranks."""
+"""DataLoaders over whole batches."""
 
-import math
-import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
+from torch.utils.data import DataLoader
 
-from lightning_utils.data.dataset import NO_SAMPLE, BatchedSplit
-
-
-def draw_seed() -> int:
-    """A run's seed, from the generator that `seed_everything` sets."""
-    return int(torch.randint(2**31, (), device="cpu"))
-
-
-class EpochSampler(Sampler[int]):
-    """The training order, as a function of the run's seed and the epoch."""
-
-    num_replicas, rank = 1, 0
-
-    def __init__(self, dataset: BatchedSplit, *, shuffle: bool, drop_last: bool, seed: int | None) -> None:
-        self.split, self.shuffle, self.drop_last, self.run_seed = dataset, shuffle, drop_last, seed
-        self.epoch = 0
-        self.skip = 0  # samples to leave out of the next pass
-        self._advance = False
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass. Without this, each pass is the epoch after the one before."""
-        self.epoch, self._advance = epoch, False
-
-    def begin(self) -> int:
-        """Settle the seed and the epoch of the next pass, and return the epoch."""
-        if self.run_seed is None:
-            # Ranks must agree on the order, and without a Trainer nothing can be broadcast.
-            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-            self.run_seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if distributed else draw_seed()
-        self.set_epoch(self.epoch + self._advance)
-        return self.epoch
-
-    def __len__(self) -> int:
-        return (math.floor if self.drop_last else math.ceil)(len(self.split) / self.num_replicas)
-
-    def __iter__(self) -> Iterator[int]:
-        self.begin()
-        key, count = [self.run_seed or 0, self.epoch], len(self.split)
-        self.split.seed_and_epoch.copy_(torch.tensor(key))
-        order = np.random.RandomState([*key, 0]).permutation(count) if self.shuffle else np.arange(count)
-        # Ranks must take equally many steps, so a few images repeat, as with DistributedSampler.
-        mine = np.resize(order, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
-        skip, self.skip, self._advance = self.skip, 0, True
-        yield from mine[skip:].tolist()
-
-
-class RankEpochSampler(EpochSampler, DistributedSampler):
-    """One rank's share of the training order. Lightning leaves a DistributedSampler as it is."""
-
-    def __init__(self, dataset: BatchedSplit, *, num_replicas: int, rank: int, **options: Any) -> None:
-        super().__init__(dataset, **options)
-        self.num_replicas, self.rank = num_replicas, rank
-
-
-class ExactSampler(DistributedSampler):
-    """One rank's share of an evaluation, in which no image is repeated.
-
-    A rank with one image fewer gets a placeholder, so that it has as many batches as the others and no
-    collective call hangs. That batch is empty only on a rank with no image at all.
-    """
-
-    def __init__(self, dataset: BatchedSplit, *, num_replicas: int, rank: int, batch_size: int) -> None:
-        super().__init__(dataset, num_replicas, rank, shuffle=False)
-        self.indices = list(range(rank, len(dataset), num_replicas))
-        if len(self.indices) < self.num_samples and (batch_size > 1 or not self.indices):
-            self.indices.insert(0, NO_SAMPLE)
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.indices)
+from lightning_utils.data.dataset import BatchedSplit, ImageSplit, already_batched
+from lightning_utils.data.samplers import EpochSampler, ExactSampler, RankEpochSampler
 
 
 class TrainLoader(DataLoader):
@@ -132,3 +60,56 @@ class TrainLoader(DataLoader):
         if isinstance(self.sampler, EpochSampler) and state.get("version") == 1:
             self.sampler.run_seed = state["seed"]
             self._resume_at = (state["position"][0], state["position"][1])
+
+
+@dataclass
+class Loaders:
+    """Makes a DataModule's loaders. `trainer` is the one that is running, if any."""
+
+    batch_size: int
+    num_workers: int
+    device: str
+    trainer: Trainer | None
+
+    def train(self, split: ImageSplit, *, shuffle: bool, drop_last: bool, seed: int | None) -> DataLoader:
+        images, ranks = self._batched(split), self._ranks()
+        kind = RankEpochSampler if ranks else EpochSampler
+        sampler = kind(images, shuffle=shuffle, drop_last=drop_last, seed=seed, **ranks)
+        if drop_last and len(sampler) < self.batch_size:
+            raise ValueError(
+                f"`drop_last=True` leaves no batch of {self.batch_size} among {len(sampler)} images. "
+                "Lower `batch_size`."
+            )
+        loader = TrainLoader(images, sampler=sampler, drop_last=drop_last, **self._options())
+        loader.trainer = self.trainer
+        return loader
+
+    def evaluation(self, split: ImageSplit) -> DataLoader:
+        images, ranks = self._batched(split), self._ranks()
+        sampler = ExactSampler(images, batch_size=self.batch_size, **ranks) if ranks else None
+        return DataLoader(images, sampler=sampler, **self._options())
+
+    def prediction(self, split: ImageSplit) -> DataLoader:
+        # Lightning shares predictions out itself, without repeats.
+        return DataLoader(self._batched(split), **self._options())
+
+    def _ranks(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return (trainer.distributed_sampler_kwargs or {}) if trainer and trainer.world_size > 1 else {}
+
+    def _batched(self, split: ImageSplit) -> BatchedSplit:
+        device = torch.device("cpu" if self.device == "auto" else self.device)
+        if self.device == "auto" and self.trainer is not None:
+            root = self.trainer.strategy.root_device
+            if root.type == "cuda" and split.store.images.nbytes < torch.cuda.mem_get_info(root)[0] / 10:
+                device = root
+        return BatchedSplit(split, device=device, shared=self.num_workers > 0)
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "batch_size": self.batch_size,
+            "collate_fn": already_batched,
+            "num_workers": self.num_workers,
+            "persistent_workers": self.num_workers > 0,
+            "generator": torch.Generator(),  # or each pass would draw from the global one
+        }

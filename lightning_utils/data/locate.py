@@ -9,6 +9,9 @@ from lightning_utils.data.files import ARCHIVE_SUFFIXES, Archive, Files, Folder,
 
 Recogniser = Callable[[Path, list[str]], list[str] | None]
 _PLAIN_FOLDERS = ("raw", "data", "images")
+_PLAIN_WORDS = (
+    "batches|py|python|bin|binary|pngs?|images?|folders?|data|set|raw|original|master|main|zip|tar|tgz|gz|bz2|xz"
+)
 
 
 class Incomplete(FileNotFoundError):
@@ -26,14 +29,14 @@ def is_writable(folder: Path) -> bool:
 
 
 def goes_by(name: str, aliases: str) -> bool:
-    """Whether a file or folder is named after the dataset."""
-    return bool(re.match(aliases, re.sub("[^a-z0-9]", "", name.lower())))
+    """Whether a file or folder is named after the dataset itself, and not a variant such as `cifar10_noisy`."""
+    return bool(re.fullmatch(f"({aliases})({_PLAIN_WORDS})*", re.sub("[^a-z0-9]", "", name.lower())))
 
 
 def _places(folder: Path, aliases: str, depth: int) -> Iterator[Path]:
     """`folder`, after the folders below it that are named after the dataset."""
     for name in listing(folder) if depth else ():
-        inside_ours = goes_by(folder.name, aliases) and name.lower() in _PLAIN_FOLDERS
+        inside_ours = name == "raw" or (goes_by(folder.name, aliases) and name.lower() in _PLAIN_FOLDERS)
         if (goes_by(name, aliases) or inside_ours) and (folder / name).is_dir():
             yield from _places(folder / name, aliases, depth - 1)
     yield folder
@@ -48,16 +51,18 @@ def locate(data_dir: Path, aliases: str, recognise: Recogniser) -> Files | None:
     if data_dir.is_file():
         return Archive(data_dir)
     places, incomplete = list(_places(data_dir, aliases, 3)), None
+    named = [folder / name for folder in places for name in listing(folder) if goes_by(name, aliases)]
+    archives = [path for path in named if path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()]
     for folder in places:
         try:
-            if entries := recognise(folder, listing(folder)):
-                return Folder(folder, entries)
+            entries = recognise(folder, listing(folder))
         except Incomplete as error:
-            incomplete = incomplete or error
-    for folder in places:
-        for name in listing(folder):
-            if name.lower().endswith(ARCHIVE_SUFFIXES) and goes_by(name, aliases) and (folder / name).is_file():
-                return Archive(folder / name)
+            entries, incomplete = None, incomplete or error
+        # Beside the dataset's archive, a `train` folder in a folder of another name may be anything's.
+        if entries and (goes_by(folder.name, aliases) or not archives or (folder / entries[0]).is_file()):
+            return Folder(folder, entries)
+    if archives:  # the most exact name, where a `cifar.zip` may be either dataset's
+        return Archive(max(archives, key=lambda path: len(path.name)))
     if incomplete is not None:
         raise incomplete
     return None

@@ -58,15 +58,19 @@ def plan_splits(
     seed: int,
     by_object: bool,
 ) -> dict[str, np.ndarray]:
-    """Keep `classes`, hold out the test images if there are none, then the validation ones, then draw `sizes`."""
+    """Hold out the test images if there are none, then the validation ones, then draw `sizes` from `classes`."""
     labels = index.labels
-    rows = np.flatnonzero(np.isin(labels, classes))
-    train, test = rows[rows < index.num_train], rows[rows >= index.num_train]
-    if not len(train):
-        raise ValueError(f"There is no training image of the classes {classes}.")
-    present = np.unique(labels[train]).tolist()
+    train, test = np.split(np.arange(len(labels)), [index.num_train])
 
-    def draw(pool: np.ndarray, split: str) -> np.ndarray:
+    def chosen(rows: np.ndarray) -> np.ndarray:
+        return rows[np.isin(labels[rows], classes)]
+
+    present = np.unique(labels[chosen(train)]).tolist()
+    if not present:
+        raise ValueError(f"There is no training image of the classes {classes}.")
+
+    def draw(rows: np.ndarray, split: str) -> np.ndarray:
+        pool = chosen(rows)
         if (size := sizes[split]) is None:
             return pool
         with _blaming(f"{split}_size", size):
@@ -74,15 +78,17 @@ def plan_splits(
             return pool[select_indices(labels[pool], size, wanted, stratified, seed)]
 
     def cut(pool: np.ndarray, size: float, needed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        # A fraction is cut from all classes, so that `classes` cannot move a training image into another split.
+        pool = chosen(pool) if isinstance(size, numbers.Integral) and size else pool
         objects = index.objects[pool] if by_object and index.objects is not None else None
         kept, held = hold_out(labels[pool], size, seed, needed=needed, objects=objects)
+        if not len(chosen(pool[kept])):
+            raise ValueError("it leaves none to train on.")
         return pool[kept], pool[held]
 
-    if test_split is not None and index.num_train == len(labels):
+    if test_split is not None and not len(test):
         with _blaming("test_split", test_split):
-            # A fraction is cut from all classes, so that `classes` cannot move a training image into the test set.
-            parts = cut(train if isinstance(test_split, numbers.Integral) else np.arange(len(labels)), test_split)
-            train, test = (part[np.isin(labels[part], classes)] for part in parts)
+            train, test = cut(train, test_split)
     needed = labels[draw(train, "val")] if val_split is None and sizes["val"] is not None else None
     with _blaming("val_split", val_split):
         train, val = cut(train, DEFAULT_VAL_SPLIT if val_split is None else val_split, needed)

@@ -179,6 +179,4 @@ def hold_out(
                 )
         held.append(indices[:share])
         kept.append(indices[cut:])
-    if not sum(map(len, kept)):
-        raise ValueError(f"holding out all {len(labels)} images leaves none to train on.")
     return _join(kept), _join(held)

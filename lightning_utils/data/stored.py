@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -124,8 +125,10 @@ class StoredDataModule(ImageDataModule):
         assert cached is not None
         store, unofficial = cached
         counts = store.index.num_train, len(store.index.labels) - store.index.num_train
-        if facts.official_counts is not None and (counts != facts.official_counts or unofficial):
-            differs = f" The checksum of {', '.join(unofficial)} differs." if unofficial else ""
+        differs = f" The checksum of {', '.join(unofficial)} differs." if unofficial else ""
+        if facts.rarest_class not in (None, np.bincount(store.index.labels[: counts[0]]).min()):
+            differs += " Its class counts differ."
+        if facts.official_counts is not None and (counts != facts.official_counts or differs):
             rank_zero_warn(
                 f"{files.root} is not the official {facts.name}: it has {_describe(counts)}, and the official one "
                 f"{_describe(facts.official_counts)}.{differs} It is used as it is, so results may not be "

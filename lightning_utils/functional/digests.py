@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import datetime
 import enum
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from pathlib import PurePath
 from typing import Any
 
@@ -41,7 +42,7 @@ def _of(value: Any) -> bytes:
         return _of_tensor(value)
     if isinstance(value, enum.Enum):
         return _of(value.value)
-    if value is None or isinstance(value, bool | torch.dtype):
+    if value is None or isinstance(value, bool | torch.dtype | torch.device | datetime.date):
         return _hash(str(value))
     if isinstance(value, int):
         return _hash("int", hex(value).encode())
@@ -83,4 +84,4 @@ def tensor_digest(tensors: Tensor | Iterable[Tensor] | Mapping[str, Any] | nn.Mo
     """
     if isinstance(tensors, nn.Module):
         return digest(tensors.state_dict())
-    return digest(list(tensors) if isinstance(tensors, Iterator) else tensors)
+    return digest(list(tensors) if isinstance(tensors, Iterator | ValuesView) else tensors)

@@ -47,6 +47,7 @@ def test_pgd_equals_advertorchs(batch, norm, name, eps):
     assert not hasattr(importlib.import_module("torch.autograd.gradcheck"), "zero_gradients")
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot cross")
 def test_restarts_keep_the_worst_case_of_each_image(batch):
     net, (images, labels) = small_net().eval(), batch
     torch.manual_seed(1)
@@ -123,3 +124,12 @@ def test_the_model_and_the_batch_are_left_as_they_were(batch, make):
 def test_bad_input(batch, call, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call(*batch)
+
+
+def test_an_attack_that_cannot_work_says_so(batch):
+    with pytest.warns(UserWarning, match="cannot cross"):
+        PGD(0.3)
+    net = small_net()
+    for blunt in (torch.round, lambda x: torch.where(x > 2, (x - 2).sqrt(), x)):
+        with pytest.warns(UserWarning, match="NaN or all zero"):
+            FGSM()(lambda x, blunt=blunt: net(blunt(x)), *batch)

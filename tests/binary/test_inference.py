@@ -93,7 +93,7 @@ class Own(nn.Module):
         x = self.stem(x).sign()
         x = self.real_input(x + self.conv(x) + self.grouped(x))
         x = self.pooled(self.sliced(x) + self.sliced[0](x))
-        return self.head(x.view(len(x), -1))
+        return self.head(x.view(-1, self.head[2].in_features))
 
 
 def test_a_users_own_model():
@@ -112,3 +112,12 @@ def test_a_users_own_model():
 def test_weight_only_networks_get_no_faster():
     with binarized(small_net()) as net, pytest.warns(UserWarning, match="smaller, not faster"):
         accelerate(net, torch.rand(1, 3, 6, 6), verbose=False)
+
+
+def test_the_copy_refuses_what_it_would_get_wrong():
+    with binarized(nn.Linear(8, 4), layers="*") as layer:
+        fast = accelerate(layer, signs(1, 8), verbose=False)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        fast(signs(1, 8).requires_grad_())
+    with pytest.raises(RuntimeError, match="no state dict"):
+        fast.state_dict()

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
+from torch.nn.utils import prune
 
 from lightning_utils import BinarizeWeights, DigitsDataModule, ImageClassifier, TemplateCheckpoint
 from lightning_utils.models import ConvNet
@@ -224,3 +225,30 @@ def test_a_newer_state_is_refused():
     torch.save(saved, "newer.pt")
     with pytest.raises(ValueError, match="version 2.*Upgrade"):
         val_loss(Stranger(), BinarizeWeights(), ckpt_path="newer.pt")
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_binary_layer_that_is_frozen_stays_as_it_is(resume):
+    model, callback, _ = fitted(TemplateCheckpoint("%.pt"))
+    before = model.net[2].weight.detach().clone()
+    model.net[:3].requires_grad_(False)
+    trainer(BinarizeWeights() if resume else callback, max_epochs=2).fit(
+        model, loader(), ckpt_path="5.pt" if resume else None
+    )
+    assert_identical(model.net[2].weight.data, before)
+    assert is_binary(model.net[7].weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*never called")
+def test_a_layer_that_is_never_called_is_not_centred():
+    model = Stranger()
+    model.spare = nn.Linear(5, 5)
+    before = model.spare.weight.data.mul_(9).clone()
+    trainer(BinarizeWeights(binary_last=True)).fit(model, loader())
+    assert_identical(model.spare.weight.data, before)
+
+
+def test_pruning_in_mid_run_is_refused_by_name():
+    pruner = LambdaCallback(on_train_epoch_end=lambda _, model: prune.identity(model.net[7], "weight"))
+    with pytest.raises(ValueError, match="'net.7'.*pruning"):
+        trainer(BinarizeWeights(), pruner, max_epochs=2).fit(Stranger(), loader())

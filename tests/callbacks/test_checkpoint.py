@@ -266,3 +266,68 @@ def test_it_takes_the_options_of_model_checkpoint():
 )
 def test_lightning_still_has_the_private_name(name):
     assert hasattr(ModelCheckpoint(), name)
+
+
+def test_lightning_still_has_the_loop_state_that_we_read():
+    loop = trainer().fit_loop
+    assert not loop.restarted_on_epoch_end
+    assert loop.epoch_progress.total.processed == loop.epoch_loop.batch_progress.current.ready == 0
+
+
+@pytest.mark.parametrize(
+    "trigger", [{"every_n_train_steps": 5}, {"every_n_train_steps": 3}, {"train_time_interval": timedelta(0)}]
+)
+def test_a_file_is_ranked_by_its_own_score(trigger):
+    saver = best(save_last=True, **trigger)
+    fit(saver, max_epochs=5)
+    assert {Path(path).name: score.item() for path, score in saver.best_k_models.items()} == {
+        "m.10.pt": 1,
+        "m.20.pt": 2,
+    }
+    assert (numbers(), torch.load("run/m.last.pt")["global_step"]) == ([10, 20], 25)
+
+
+def test_a_score_of_the_training_step_is_ranked_at_once():
+    class Logging(Stranger):
+        def on_before_backward(self, loss):
+            self.log("score", abs(self.global_step - 3.0))
+
+    trainer(best(every_n_train_steps=2)).fit(Logging(), loader())
+    assert numbers() == [4, 5]
+
+
+def test_the_end_competes_and_a_misspelt_monitor_is_an_error():
+    fit(best(every_n_epochs=4), max_epochs=6)
+    assert numbers() == [20, 30]
+    with pytest.raises(Exception, match="could not find the monitored key"):
+        fit(every(2, "b/%", monitor="scroe"))
+
+
+def test_the_best_survives_a_restart_from_a_file_of_the_same_step():
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(best(), every(5, "run/step.%"), Crash(12), max_epochs=4)
+    fit(saver := best(), every(5, "run/step.%"), max_epochs=4, ckpt_path="last")
+    assert saver.best_model_path.endswith("m.10.pt")
+
+
+def test_overwriting_clears_the_old_run_for_all_callbacks():
+    def savers():
+        return every(2, "s.%", overwrite=True), TemplateCheckpoint("e.%", unit="epoch", overwrite=True)
+
+    fit(*savers(), max_epochs=2)
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(*savers(), Crash(3))
+    assert os.listdir() == ["s.2"]
+
+
+@pytest.mark.parametrize("trigger", [{"every_n_train_steps": 3}, {"train_time_interval": timedelta(0)}])
+def test_triggers_under_manual_optimization(trigger):
+    class TwoSteps(Stranger):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().step()
+            self.optimizers().step()
+
+    model = TwoSteps()
+    model.automatic_optimization = False
+    trainer(TemplateCheckpoint("run/m.%.pt", **trigger)).fit(model, loader())
+    assert numbers() == ([4, 6, 10] if "every_n_train_steps" in trigger else [2, 4, 6, 8, 10])

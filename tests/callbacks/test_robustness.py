@@ -37,9 +37,9 @@ def test_a_strangers_module(model, options):
         AdversarialEvaluation(FGSM(0.08), max_val_batches=1), AdversarialEvaluation(FGSM(0.0), name="clean"), **options
     )
     logged = {**run.validate(model, data, verbose=False)[0], **run.test(model, data, verbose=False)[0]}
-    for split, batches in (("val", data.val_dataloader()), ("test", data.test_dataloader())):
+    for split, images in (("val", data.val_dataloader()), ("test", data.test_dataloader())):
         tolerance = 0.021 if "precision" in options else 1e-6
-        assert logged[f"{split}_robust_top1"] == pytest.approx(by_hand(model, batches), abs=tolerance)
+        assert logged[f"{split}_robust_top1"] == pytest.approx(by_hand(model, images), abs=tolerance)
         assert 0.1 < logged[f"{split}_robust_top1"] < logged[f"{split}_clean_top1"]
     assert_identical(snapshot(model), before)
     assert all(module.training for module in model.modules())

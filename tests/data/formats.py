@@ -61,7 +61,7 @@ def mnist(zipped=True):
     return {f"{name}.gz": gzip.compress(data, mtime=0) for name, data in files.items()} if zipped else files
 
 
-CIFAR10_NAMES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+CIFAR10_NAMES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
 
 def cifar10(version="python"):

@@ -270,7 +270,10 @@ def test_own_folders_equal_image_folder(many, monkeypatch):
 
 
 def test_sixteen_bit_images_are_scaled():
-    data = folder_module(write("d", {"a/0.png": formats.encode(np.full((16, 16), 0x8000, np.uint16))}), test_split=0)
+    data = folder_module(
+        write("d", dict.fromkeys(["a/0.png", "b/0.png"], formats.encode(np.full((16, 16), 0x8000, np.uint16)))),
+        test_split=0,
+    )
     assert data.dataset_train[0][0].unique().item() == pytest.approx(128 / 255)
 
 
@@ -279,7 +282,8 @@ def test_sixteen_bit_images_are_scaled():
     [
         ({"a.png": b""}, "no class folders"),
         ({"a/0.png": b"", "b/notes.txt": b""}, "b holds no images"),
-        ({"train/a/0.png": b"", "test/b/0.png": b""}, r"\['b'\]"),
+        ({"train/a/0.png": b"", "train/c/0.png": b"", "test/b/0.png": b""}, r"\['b'\]"),
+        ({"train/train/a/0.png": b"", "train/train/b/0.png": b""}, "one class"),
         ({"train/a/0.png": b"", "test/0.png": b""}, "0.png is in no class folder"),
         ({"train/0.png": b"", "test/0.png": b""}, "no class folders in `train`"),
     ],
@@ -287,3 +291,45 @@ def test_sixteen_bit_images_are_scaled():
 def test_own_folders_that_make_no_sense(files, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         folder_module(write("d", files)).setup()
+
+
+@pytest.mark.filterwarnings("ignore:Only")
+@pytest.mark.parametrize(
+    ("train", "test"), [("pets/train", "pets/test"), ("Training", "Test"), ("seg_train", "seg_val")]
+)
+def test_split_folders_never_become_classes(train, test):
+    write("d", {**under(train, formats.class_folders(3)), **under(test, formats.class_folders(1))})
+    Path("d", train, "cat", "dead").symlink_to("nowhere")
+    if "val" in test:
+        write("d", {"test/unlabelled.png": b""})
+    assert repr(folder_module("d")) == "ImageFolderDataModule(train=12, val=0, test=4, num_classes=4)"
+
+
+@pytest.mark.parametrize(
+    "neighbour",
+    [
+        under("cifar10_poisoned", dict.fromkeys(formats.cifar10(), b"x")),
+        {"CIFAR10_checkpoints.zip": b"x", "cifar-10-python (1).tar.gz": b"x", "CIFAR-10-C.tar": b"x"},
+        {"train/cat/0.png": b"x", "test/cat/0.png": b"x"},
+    ],
+)
+def test_a_neighbour_is_not_taken_for_the_dataset(neighbour):
+    write("d", {**neighbour, **archive("cifar-10-python.tar.gz", formats.cifar10())})
+    assert_identical(load("cifar10", "d"), load("cifar10", write("clean", formats.cifar10())))
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "other"), [("mnist", "MNIST/raw", "fashion-mnist"), ("eth80", "images", "masks")]
+)
+def test_files_of_the_same_names_in_one_archive(name, ours, other):
+    files = STORED[name][1]()
+    write("d", archive("data.zip", {**under(ours, files), **under(other, dict.fromkeys(files, b"x"))}))
+    assert_identical(load(name, "d/data.zip"), load(name, write("clean", files)))
+
+
+def test_folders_numbered_by_superclass():
+    image = formats.encode(formats.noise(1, 32, 32, 3)[0])
+    write("cifar100", {f"{split}/{label}/0.png": image for split in ("train", "test") for label in range(20)})
+    assert load("cifar100", "cifar100", coarse=True)[1][1].tolist() == list(range(20))
+    with pytest.raises(ValueError, match="coarse=True"):
+        load("cifar100", "cifar100")

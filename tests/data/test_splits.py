@@ -127,3 +127,9 @@ def test_transformed_tensors_pickle_and_are_not_changed():
     assert [ax.get_title() for ax in figure.axes] == ["a", "b", "c"]
     with pytest.raises(ValueError, match="equal length"):
         TransformedTensorDataset(torch.ones(3), torch.ones(2))
+
+
+def test_a_class_subset_holds_out_what_the_whole_dataset_does():
+    whole, subset = DigitsDataModule(), DigitsDataModule(classes=[3, 5, 8])
+    for split in ("dataset_train", "dataset_val", "dataset_test"):
+        assert set(getattr(subset, split).rows) < set(getattr(whole, split).rows)

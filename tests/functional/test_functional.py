@@ -37,7 +37,7 @@ def test_mu_law(levels):
         assert mu_law_encode(x, levels).tolist() == mu_law_encode(x.numpy(), levels).tolist() == expected
 
 
-@pytest.mark.parametrize("dtype", "uint8 int8 int16 uint16 int32 uint32 int64 uint64".split())
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
 def test_int_histogram(dtype):
     values = torch.randint(100, (40, 50))
     counter = collections.Counter(values.flatten().tolist())

@@ -49,7 +49,7 @@ CIFAR10 = Facts(
     mean=(0.4914, 0.4822, 0.4465),
     std=(0.2470, 0.2435, 0.2616),
     augmentation=Augmentation(padding=4, flip=True),
-    aliases="cifar(10(?![0-9]|c$|ctar|ptar)|$)",  # but not CIFAR-10.1, CIFAR-10-C or CIFAR-10-P
+    aliases="cifar(10)?",
     official_counts=(50_000, 10_000),
     mirrors=("https://www.cs.toronto.edu/~kriz/",),
     downloads=("cifar-10-python.tar.gz",),
@@ -65,7 +65,7 @@ CIFAR100 = replace(
     mean=(0.5071, 0.4865, 0.4409),
     std=(0.2673, 0.2564, 0.2762),
     augmentation=Augmentation(padding=4, flip=True, degrees=15),
-    aliases="cifar(100(?!c$|ctar)|$)",
+    aliases="cifar(100)?",
     downloads=("cifar-100-python.tar.gz",),
     checksums={
         "cifar-100-python.tar.gz": "85cd44d02ba6437773c5bbd22e183051d648de2e7d6b014e1ef29b855ba677a7",
@@ -169,7 +169,10 @@ class _CIFARDataModule(StoredDataModule):
             )
         samples = sorted(found["train"]) + sorted(found["test"])
         labels = [label for label, _ in samples]
-        if self._label_key == "coarse_labels":
+        if {name.split("/")[-2] for _, name in samples} == set(map(str, range(len(SUPERCLASSES)))):
+            if self._label_key != "coarse_labels":
+                raise ValueError(f"The folders 0 to 19 in {files.root} are superclasses. Pass `coarse=True`.")
+        elif self._label_key == "coarse_labels":
             labels = [COARSE_LABEL[self._format.folder_names[label]] for label in labels]
         index = Index(np.array(labels), len(found["train"]), list(self._facts.class_names or ()), DIMS)
         return Decoded(index, decode_images(files, [name for _, name in samples], DIMS))

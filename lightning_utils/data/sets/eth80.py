@@ -23,7 +23,7 @@ ETH80 = Facts(
     class_names=CLASSES,
     mean=(0.3848, 0.4142, 0.6140),
     std=(0.2073, 0.1814, 0.1718),
-    aliases="eth80",
+    aliases="eth80(cropped(256)?)?",
     official_counts=(3280, 0),
     mirrors=("https://datasets.d2.mpi-inf.mpg.de/eth80/",),
     downloads=("eth80-cropped256.tgz",),
@@ -35,7 +35,9 @@ _VIEW = re.compile(rf"({'|'.join(CLASSES)})(\d+)-(\d+-\d+)\.\w+")
 def _view(path: str) -> tuple[int, int, str] | None:
     """The class, the object and the angles in the name of a view. A mask has none."""
     *folders, name = path.lower().split("/")
-    match = _VIEW.fullmatch(name) if is_image(name) and "maps" not in folders else None
+    match = (
+        _VIEW.fullmatch(name) if is_image(name) and not {"map", "maps", "mask", "masks"}.intersection(folders) else None
+    )
     return (CLASSES.index(match[1]), int(match[2]), match[3]) if match else None
 
 
@@ -82,7 +84,13 @@ class ETH80DataModule(StoredDataModule):
         return [name for name in names if _view(name) or _holds_views(folder / name)]
 
     def _read(self, files: Files) -> Decoded:
-        found = {view: name for name in sorted(files.sizes) if (view := _view(name))}
+        found: dict[tuple[int, int, str], str] = {}
+        for name in sorted(files.sizes):
+            if (view := _view(name)) and files.sizes[found.setdefault(view, name)] != files.sizes[name]:
+                raise ValueError(
+                    f"{files.where(found[view])} and {files.where(name)} are the same view, but differ. "
+                    "Point `data_dir` at one copy of ETH-80."
+                )
         if not found:
             raise FileNotFoundError(f"{files.root} holds no ETH-80 view with a name like apple1-000-000.png.")
         views = sorted(found)

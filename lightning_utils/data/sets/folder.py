@@ -1,5 +1,6 @@
 """The user's own images, in a folder for each class."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,11 @@ from lightning_utils.data.files import IMAGE_SUFFIXES, Files, Folder, is_image, 
 from lightning_utils.data.store import Index
 from lightning_utils.data.stored import StoredDataModule
 
-_VALIDATION = ("val", "valid", "validation")
+
+def _named(split: str, folders: list[str]) -> list[str]:
+    """The folders that are named after a split, such as `train`, `Training` or `seg_train`."""
+    pattern = f"(.*[_ -])?{split}(ing)?([_ -]?(set|data|images))?"
+    return sorted((name for name in folders if re.fullmatch(pattern, name.lower())), key=len)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -45,27 +50,36 @@ class ImageFolderDataModule(StoredDataModule):
     def _variant(self) -> str:
         return str(self.dims)
 
+    def _subfolders(self, folder: Path) -> list[str]:
+        cache = None if self.cache_dir is None else Path(self.cache_dir).expanduser().resolve()
+        return [name for name in listing(folder) if (folder / name).is_dir() and folder / name != cache]
+
     def _locate(self) -> Files:
         root = Path(self.data_dir).expanduser().resolve()
-        cache = None if self.cache_dir is None else Path(self.cache_dir).expanduser().resolve()
-        folders = [name for name in listing(root) if (root / name).is_dir() and root / name != cache]
+        # A lone folder is no class but a wrapper, as archives have.
+        while len(folders := self._subfolders(root)) == 1 and not _named("train", folders):
+            root /= folders[0]
         if not folders:
             raise FileNotFoundError(
-                f"{root} holds no class folders. Point `data_dir` at the folder that holds one for each class."
+                f"{root} holds no class folders. Point `data_dir` at the folder that holds two or more."
             )
-        named = {name.lower(): name for name in folders}
+        train, test, val = (_named(split, folders) for split in ("train", "test", "val(id(ation)?)?"))
         # A folder `train` with images directly in it may be a class: trains.
-        if "train" not in named or not any(
-            (root / named["train"] / x).is_dir() for x in listing(root / named["train"])
-        ):
-            if set(named) <= {"train", "test", *_VALIDATION}:
+        if not (train and self._subfolders(root / train[0])):
+            if len(train + test + val) == len(folders):
                 raise FileNotFoundError(
                     f"{root} has {', '.join(folders)}, but no class folders in `train`. Make one for each class."
                 )
+            inner = {tuple(self._subfolders(root / name)) for name in folders}
+            if len(inner) == 1 and len(shared := inner.pop()) > 1:
+                rank_zero_warn(
+                    f"The classes are taken to be {folders}, though each holds the folders {list(shared)}. "
+                    "If those are the classes, call the outer folders `train` and `test`."
+                )
             self._split_folders: list[str] = []
             return Folder(root, folders)
-        held_out = [named[name] for name in ("test", *_VALIDATION) if name in named]
-        self._split_folders = [named["train"], *held_out[:1]]
+        labelled = [name for name in test + val if self._subfolders(root / name)]
+        self._split_folders = [train[0], *(labelled or test + val)[:1]]
         if unused := [name for name in folders if name not in self._split_folders]:
             rank_zero_warn(
                 f"Only {' and '.join(self._split_folders)} in {root} are used, not {', '.join(unused)}. "
@@ -94,6 +108,8 @@ class ImageFolderDataModule(StoredDataModule):
         folders = files.entries if isinstance(files, Folder) and not prefixes[0] else listing(top)
         if empty := [name for name in folders if (top / name).is_dir() and name not in label_of]:
             raise FileNotFoundError(f"The class folder {top / empty[0]} holds no images. Fill it, or move it away.")
+        if len(label_of) < 2:
+            raise ValueError(f"{top} holds one class, {min(label_of)}. It must hold a folder for each class.")
         if unknown := sorted({sample[0] for sample in splits[-1]} - set(label_of)):
             raise ValueError(
                 f"{files.root / prefixes[-1]} has the classes {unknown}, which {top} lacks. Give both the same names."

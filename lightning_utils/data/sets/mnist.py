@@ -14,7 +14,7 @@ import numpy as np
 from lightning_utils.data.cache import Decoded
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.files import MAX_FILE_BYTES, Files, damaged, listing
-from lightning_utils.data.locate import Incomplete
+from lightning_utils.data.locate import Incomplete, goes_by
 from lightning_utils.data.records import Part, checked_labels, from_arrays
 from lightning_utils.data.sets.digits import DIGITS
 from lightning_utils.data.stored import StoredDataModule
@@ -68,8 +68,9 @@ class MNISTDataModule(StoredDataModule):
         class_names=DIGITS,
         mean=(0.1307,),
         std=(0.3081,),
-        aliases="mnist(data(set)?|raw|original)?(zip|tar|targz|tgz)?$",
+        aliases="mnist",
         official_counts=(60_000, 10_000),
+        rarest_class=5421,  # tells it from FashionMNIST, which has the same file names and counts
         mirrors=(
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
             "https://storage.googleapis.com/cvdf-datasets/mnist/",
@@ -86,7 +87,12 @@ class MNISTDataModule(StoredDataModule):
         return list(found.values())
 
     def _read(self, files: Files) -> Decoded:
-        found = _official_names(files.sizes)
+        # An archive may hold FashionMNIST or KMNIST too.
+        def is_a_relative(folder: str) -> bool:
+            return "mnist" in folder.lower() and not goes_by(folder, self._facts.aliases)
+
+        ours = [name for name in files.sizes if not any(map(is_a_relative, name.split("/")[:-1]))]
+        found = _official_names(ours or files.sizes)
         _require_all(found, files.root)
 
         def part(prefix: str) -> Part:

@@ -61,7 +61,7 @@ class TinyImageNetDataModule(StoredDataModule):
         mean=(0.4802, 0.4481, 0.3975),
         std=(0.2302, 0.2265, 0.2262),  # the convention that published weights depend on, not a measurement
         augmentation=Augmentation(padding=4, flip=True),
-        aliases="tinyimagenet(?!c$|ctar|ptar)",
+        aliases="tinyimagenet(200)?",
         official_counts=(100_000, 10_000),
         mirrors=("https://cs231n.stanford.edu/", "https://zenodo.org/records/10720917/files/"),
         downloads=("tiny-imagenet-200.zip",),

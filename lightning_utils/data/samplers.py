@@ -1,0 +1,83 @@
+"""A training order that survives a resume, and an exact split of an evaluation over ranks."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler, Sampler
+
+from lightning_utils.data.dataset import NO_SAMPLE, BatchedSplit
+
+
+def draw_seed() -> int:
+    """A run's seed, from the generator that `seed_everything` sets."""
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+class EpochSampler(Sampler[int]):
+    """The training order, as a function of the run's seed and the epoch."""
+
+    num_replicas, rank = 1, 0
+
+    def __init__(self, dataset: BatchedSplit, *, shuffle: bool, drop_last: bool, seed: int | None) -> None:
+        self.split, self.shuffle, self.drop_last, self.run_seed = dataset, shuffle, drop_last, seed
+        self.epoch = 0
+        self.skip = 0  # samples to leave out of the next pass
+        self._advance = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass. Without this, each pass is the epoch after the one before."""
+        self.epoch, self._advance = epoch, False
+
+    def begin(self) -> int:
+        """Settle the seed and the epoch of the next pass, and return the epoch."""
+        if self.run_seed is None:
+            # Ranks must agree on the order, and without a Trainer nothing can be broadcast.
+            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+            self.run_seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if distributed else draw_seed()
+        self.set_epoch(self.epoch + self._advance)
+        return self.epoch
+
+    def __len__(self) -> int:
+        return (math.floor if self.drop_last else math.ceil)(len(self.split) / self.num_replicas)
+
+    def __iter__(self) -> Iterator[int]:
+        self.begin()
+        key, count = [self.run_seed or 0, self.epoch], len(self.split)
+        self.split.seed_and_epoch.copy_(torch.tensor(key))
+        order = np.random.RandomState([*key, 0]).permutation(count) if self.shuffle else np.arange(count)
+        # Ranks must take equally many steps, so a few images repeat, as with DistributedSampler.
+        mine = np.resize(order, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
+        skip, self.skip, self._advance = self.skip, 0, True
+        yield from mine[skip:].tolist()
+
+
+class RankEpochSampler(EpochSampler, DistributedSampler):
+    """One rank's share of the training order. Lightning leaves a DistributedSampler as it is."""
+
+    def __init__(self, dataset: BatchedSplit, *, num_replicas: int, rank: int, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self.num_replicas, self.rank = num_replicas, rank
+
+
+class ExactSampler(DistributedSampler):
+    """One rank's share of an evaluation, in which no image is repeated.
+
+    A rank with one image fewer gets a placeholder, so that it has as many batches as the others and no
+    collective call hangs. That batch is empty only on a rank with no image at all.
+    """
+
+    def __init__(self, dataset: BatchedSplit, *, num_replicas: int, rank: int, batch_size: int) -> None:
+        super().__init__(dataset, num_replicas, rank, shuffle=False)
+        self.indices = list(range(rank, len(dataset), num_replicas))
+        if len(self.indices) < self.num_samples and (batch_size > 1 or not self.indices):
+            self.indices.insert(0, NO_SAMPLE)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.indices)
