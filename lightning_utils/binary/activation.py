@@ -37,6 +37,8 @@ class _Sign(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, gradient: str) -> Tensor:
+        if torch.jit.is_tracing():  # ONNX's exporter takes an in-place comparison for a boolean
+            return (x >= 0).to(x.dtype) * 2 - 1
         return x.clone().ge_(0).mul_(2).sub_(1)
 
     @staticmethod

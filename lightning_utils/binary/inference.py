@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._requirements import import_extra
 from lightning_utils.binary.activation import BinaryActivation
-from lightning_utils.binary.popcount import PopcountLayer, load_kernels, pair
+from lightning_utils.binary.popcount import PopcountLayer, pair
 from lightning_utils.binary.probe import Usage, probe, run
 from lightning_utils.binary.rule import Filters, find_filters
 from lightning_utils.binary.selection import weight_of, weighted_layers
@@ -26,7 +27,7 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
         example_input: A typical batch, or a tuple of arguments. Later batches may have other sizes.
         verbose: Print the report.
     """
-    load_kernels()
+    import_extra("numba", "fast")
     # The holder lets the model itself be a layer to replace.
     holder = nn.ModuleDict({"model": copy.deepcopy(model).cpu().eval().requires_grad_(False)})
     arguments = example_input if isinstance(example_input, tuple) else (example_input,)

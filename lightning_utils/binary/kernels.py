@@ -13,6 +13,7 @@ from numba import njit, prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+u64 = np.uint64
 LANES = 16
 ROUND = 8  # words that the adder tree takes at a time
 _MOST_ROUNDS = 31  # after which a byte's count could overflow
@@ -61,27 +62,38 @@ def _add_mismatches(
             )
             return builder.add(builder.and_(halves, constant(0xFFFF)), builder.lshr(halves, constant(16)))
 
-        def differing(at: Any) -> Any:
-            word = builder.insert_element(
-                ir.Constant(_WORDS, ir.Undefined), builder.load(builder.gep(patch, [at])), _I32(0)
-            )
-            spread = builder.shuffle_vector(word, word, constant(0))
-            return builder.xor(spread, _load(builder, builder.gep(weights, [builder.mul(at, _I64(LANES))]), _WORDS))
+        def operands(at: Any) -> tuple[Any, Any]:
+            word = builder.load(builder.gep(patch, [at]))
+            spread = builder.insert_element(ir.Constant(_WORDS, ir.Undefined), word, _I32(0))
+            weight = _load(builder, builder.gep(weights, [builder.mul(at, _I64(LANES))]), _WORDS)
+            return builder.shuffle_vector(spread, spread, constant(0)), weight
 
-        def add(level: Any, a: Any, a_xor_b: Any) -> Any:
+        # LLVM finds only some of the three-input instructions by itself.
+        has_ternary = "+avx512f" in context.codegen().magic_tuple()[2].split(",")
+
+        def ternary(table: int, *inputs: Any) -> Any:
+            kind = ir.FunctionType(_WORDS, [_WORDS, _WORDS, _WORDS, _I32])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.pternlog.d.512")
+            return builder.call(function, [*inputs, _I32(table)])
+
+        def add(level: Any, a: Any, *flips: Any) -> Any:
+            """Add a and b to `level` and return the carry, where the two `flips` xor to `a ^ b`."""
             before = builder.load(level)
-            after = builder.xor(before, a_xor_b)
+            after = ternary(0x96, *flips, before) if has_ternary else builder.xor(before, builder.xor(*flips))
             builder.store(after, level)
+            if has_ternary:
+                return ternary(0xD4, a, before, after)
+            # If the sum changed, a and b differed and the old sum decides. Otherwise a equals b.
             changed = builder.xor(before, after)
             return builder.or_(builder.and_(changed, before), builder.and_(builder.not_(changed), a))
 
         ones, twos, fours, eights = (cgutils.alloca_once_value(builder, constant(0)) for _ in range(4))
         with cgutils.for_range(builder, args[6]) as loop:
             first = builder.mul(loop.index, _I64(ROUND))
-            words = [differing(builder.add(first, _I64(i))) for i in range(ROUND)]
-            carries = [add(ones, *words[i : i + 2]) for i in range(0, ROUND, 2)]
+            words = [operands(builder.add(first, _I64(i))) for i in range(ROUND)]
+            carries = [add(ones, builder.xor(*words[i]), *words[i + 1]) for i in range(0, ROUND, 2)]
             for level in (twos, fours):
-                carries = [add(level, a, builder.xor(a, b)) for a, b in zip(carries[::2], carries[1::2], strict=True)]
+                carries = [add(level, a, b, a) for a, b in zip(carries[::2], carries[1::2], strict=True)]
             builder.store(builder.add(builder.load(eights), count(carries[0])), eights)
         low = count(builder.load(fours))
         for level in (twos, ones):
@@ -172,64 +184,40 @@ def convolve(
             else (images * pixels * thread // threads, images * pixels * (thread + 1) // threads)
         )
         low, high = (blocks * thread // threads, blocks * (thread + 1) // threads) if by_channel else (0, blocks)
-        first, last = low * LANES, min(high * LANES, channels)
+        # Flat, unsigned indices below: slices cost reference counts, and signed ones a check that stops vectorizing.
+        first, width = u64(low * LANES), u64(max(min(high * LANES, channels) - low * LANES, 0))
         patches = np.zeros((tile * window, length), np.uint32)
-        counts = np.empty((tile * window, blocks * LANES), np.int32)
+        counts = np.zeros((tile * window, blocks * LANES), np.int32)
+        best = np.empty(blocks * LANES, np.int32)
         for begin in range(start, stop, tile):
-            rows = min(tile, stop - begin) * window
-            for row in range(rows):
-                image, pixel = divmod(begin + row // window, pixels)
-                _gather(bits[image], sources[pixel, row % window], patches[row], taps, depth)
-            counts[:rows] = 0
+            outputs = min(tile, stop - begin)
+            for i in range(outputs):
+                image, pixel = divmod(begin + i, pixels)
+                for place in range(window):
+                    row = u64(i * window + place)
+                    for tap in range(taps):
+                        source, at = sources[pixel, place, tap], u64(tap * depth)
+                        keep = np.uint32(0xFFFFFFFF if source >= 0 else 0)
+                        for word in range(u64(depth)):
+                            patches[row, at + word] = bits[u64(image), u64(max(source, 0)), word] & keep
+                    for word in range(u64(taps * depth // 2)):
+                        patches[row, word + word + u64(1)] ^= patches[row, word + word]
+                    if taps * depth % 2:
+                        patches[row, taps * depth] = patches[row, taps * depth - 1]
             for block in range(low, high):
                 for done in range(0, rounds, _MOST_ROUNDS):
-                    at, todo = (block * length + done * ROUND) * LANES, min(_MOST_ROUNDS, rounds - done)
-                    for row in range(rows):
-                        _add_mismatches(
-                            patches,
-                            row * length + done * ROUND,
-                            weights,
-                            at,
-                            counts,
-                            (row * blocks + block) * LANES,
-                            todo,
-                        )
-            for row in range(0, rows, window):
-                image, pixel = divmod(begin + row // window, pixels)
-                result = out[image, pixel, first:last]
-                for place in range(window):
-                    _finish(
-                        counts[row + place, first:last],
-                        baseline[border[pixel, place], first:last],
-                        alpha[first:last],
-                        bias[first:last],
-                        result,
-                        place == 0,
-                    )
-
-
-@njit(cache=True, inline="always")
-def _gather(bits: np.ndarray, sources: np.ndarray, patch: np.ndarray, taps: int, depth: int) -> None:
-    # Unsigned indices spare the check for negative ones.
-    for tap in range(taps):
-        source = sources[tap]
-        for word in range(depth):
-            patch[np.uint64(tap * depth + word)] = bits[np.uint64(source), np.uint64(word)] if source >= 0 else 0
-    for pair in range(len(patch) // 2):
-        patch[2 * pair + 1] = patch[2 * pair] ^ patch[2 * pair + 1] if 2 * pair + 1 < taps * depth else patch[2 * pair]
-
-
-@njit(cache=True)
-def _finish(
-    counts: np.ndarray,
-    baseline: np.ndarray,
-    alpha: np.ndarray,
-    bias: np.ndarray,
-    out: np.ndarray,
-    is_first: bool,
-) -> None:
-    for channel in range(len(out)):
-        value = (
-            np.float32(np.int32(baseline[channel] - counts[channel] - counts[channel])) * alpha[channel] + bias[channel]
-        )
-        out[channel] = value if is_first or value > out[channel] else out[channel]
+                    at_word, todo = done * ROUND, min(_MOST_ROUNDS, rounds - done)
+                    at_weight = (block * length + at_word) * LANES
+                    for r in range(outputs * window):
+                        at_count = (r * blocks + block) * LANES
+                        _add_mismatches(patches, r * length + at_word, weights, at_weight, counts, at_count, todo)
+            for i in range(outputs):
+                image, pixel = divmod(begin + i, pixels)
+                best[:] = np.iinfo(np.int32).min
+                for place in range(window):  # no alpha is negative, so pooling the integer sums is the same
+                    row, pattern = u64(i * window + place), u64(border[pixel, place])
+                    for c in range(first, first + width):
+                        best[c] = max(best[c], np.int32(baseline[pattern, c] - 2 * counts[row, c]))
+                        counts[row, c] = 0
+                for c in range(first, first + width):
+                    out[u64(image), u64(pixel), c] = np.float32(best[c]) * alpha[c] + bias[c]

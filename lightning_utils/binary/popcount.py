@@ -1,5 +1,6 @@
 """Layers that run on packed bits."""
 
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn import functional
 from lightning_utils._requirements import import_extra
 
 
+@cache
 def load_kernels() -> ModuleType:
     """Import the kernels, or say how to install what they need."""
     import_extra("numba", "fast")

@@ -42,22 +42,34 @@ def crop_and_flip(
     In flat memory a crop is one shifted copy, after which a mask zeroes what came in from the neighbours.
     That is far faster than copying rows of a few dozen bytes.
     """
-    _, channels, height, width = images.shape
-    count, size, device = len(rows), channels * height * width, images.device
-    margin = padding * (width + 1)
-    # The mirrored images are gathered first, side by side, so that one call mirrors them.
-    order, mirrored = np.argsort(~flip, kind="stable"), int(flip.sum())
-    left = np.where(flip, 2 * padding - left, left)
-    starts = np.argsort(order) * size + top * width + left
-    sources, starts_at, masks_at = to_device(np.stack([rows[order], starts, top * (2 * padding + 1) + left]), device)
+    total, channels, height, width = images.shape
+    size, device = channels * height * width, images.device
+    shift = top * width + left - padding * (width + 1)
+    starts, offsets = rows * size + shift, top * (2 * padding + 1) + left
+    if starts.min() < 0 or starts.max() > (total - 1) * size:  # the first or last image, shifted off the end
+        images = torch.nn.functional.pad(images.index_select(0, to_device(rows, device)), [0] * 6 + [1, 1])
+        starts = np.arange(1, len(rows) + 1) * size + shift
+    masks, mirrored = _masks(height, width, padding, images.dtype, device), flip.nonzero()[0]
+    if images.is_cpu and images.dtype == torch.uint8 and width % 8 == 0:
+        return torch.from_numpy(_in_words(images.numpy(), starts, masks.numpy()[offsets], mirrored))
+    batch = images.view(-1).unfold(0, size, 1).index_select(0, to_device(starts, device))
+    batch = batch.view(-1, channels, height, width).mul_(masks.index_select(0, to_device(offsets, device)))
+    index = to_device(mirrored, device)
+    return batch.index_copy_(0, index, batch.index_select(0, index).flip(3))
 
-    flat = images.new_empty(count * size + 2 * margin)
-    body = flat[margin : margin + count * size].view(count, channels, height, width)
-    body[:mirrored] = images.index_select(0, sources[:mirrored]).flip(3)
-    torch.index_select(images, 0, sources[mirrored:], out=body[mirrored:])
-    flat[:margin] = flat[margin + count * size :] = 0
-    batch = flat.unfold(0, size, 1).index_select(0, starts_at).view(count, channels, height, width)
-    return batch.mul_(_masks(height, width, padding, images.dtype, device).index_select(0, masks_at))
+
+def _in_words(images: np.ndarray, starts: np.ndarray, masks: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
+    """The same on the CPU, eight pixels at a time. Reading a word in the other byte order mirrors it."""
+    windows = np.ndarray((images.size - images[0].size + 1, images[0].size), np.uint8, images, strides=(1, 1))
+    batch = windows[starts].reshape(-1, *images.shape[1:])
+    batch *= masks
+    words = batch.view(np.uint64)
+    swapped = words[mirrored].view(words.dtype.newbyteorder())
+    reversed_rows = np.empty(swapped.shape, np.uint64)
+    for column in range(words.shape[3]):
+        reversed_rows[..., column] = swapped[..., -1 - column]
+    words[mirrored] = reversed_rows
+    return batch
 
 
 @lru_cache(maxsize=8)

@@ -38,7 +38,12 @@ class TrainLoader(DataLoader):
             elif trainer is None and epoch == self._resume_at[0]:
                 done = self._resume_at[1]
             sampler.skip, self._resume_at = done * (self.batch_size or 1), (-1, 0)
-        for handed_out, batch in enumerate(super().__iter__(), done + 1):
+        batches: Iterator[Any]
+        if self.num_workers or self.pin_memory or self.batch_sampler is None:
+            batches = super().__iter__()
+        else:  # the stock iterator's bookkeeping would add a fifth to the time of a batch
+            batches = map(self.collate_fn, map(self.dataset.__getitems__, self.batch_sampler))  # type: ignore[attr-defined]
+        for handed_out, batch in enumerate(batches, done + 1):
             self._position = (epoch, handed_out)
             yield batch
 

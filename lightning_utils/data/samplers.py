@@ -52,7 +52,7 @@ class EpochSampler(Sampler[int]):
         # Ranks must take equally many steps, so a few images repeat, as with DistributedSampler.
         mine = np.resize(order, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
         skip, self.skip, self._advance = self.skip, 0, True
-        yield from mine[skip:].tolist()
+        return iter(mine[skip:].tolist())
 
 
 class RankEpochSampler(EpochSampler, DistributedSampler):

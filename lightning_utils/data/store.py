@@ -44,7 +44,12 @@ class Store:
 
 def to_float(pixels: Tensor) -> Tensor:
     """`pixels` as `float32` in [0, 1], bit for bit as torchvision's `ToTensor` gives them."""
-    return pixels.to(torch.float32).div_(255) if pixels.dtype == torch.uint8 else pixels.to(torch.float32)
+    if pixels.dtype != torch.uint8:
+        return pixels.to(torch.float32)
+    if not pixels.is_cpu:
+        return pixels.to(torch.float32).div_(255)
+    # NumPy converts and divides in one pass over the result, where torch takes two.
+    return torch.from_numpy(np.divide(pixels.numpy(), np.float32(255)))
 
 
 def measure(images: Tensor, rows: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -13,7 +13,7 @@ from lightning_utils._arguments import whole_number
 def check_labels(name: str, labels: Tensor, num_classes: int) -> None:
     """Raise unless every label is a class."""
     if labels.numel():
-        low, high = (bound.item() for bound in labels.aminmax())
+        low, high = map(int, labels.aminmax())
         if low < 0 or high >= num_classes:
             remedy = ", or pass it as `ignore_index`" if name == "target" else ""
             raise ValueError(
@@ -39,7 +39,7 @@ def prepare(
         raise ValueError(f"The {rows} rows of scores are not divisible by `num_crops={num_crops}`.")
     if rows != samples * num_crops:
         raise ValueError(f"Got {rows} rows for {samples} targets; `num_crops={num_crops}` needs {samples * num_crops}.")
-    preds, target = preds.detach(), target.long()
+    preds, target = preds.detach() if preds.requires_grad else preds, target.long()
     if num_crops > 1:
         if preds.ndim == 1:
             raise ValueError("Crops are summed, so `num_crops` needs scores, not predicted labels.")

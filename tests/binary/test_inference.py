@@ -8,7 +8,7 @@ from torch import nn
 from lightning_utils.binary import BinaryActivation, accelerate, binarized
 from lightning_utils.binary.popcount import PopcountLayer
 from lightning_utils.models import XNORNet
-from tests.helpers import assert_identical, small_net, snapshot
+from tests.helpers import assert_identical, python, small_net, snapshot
 
 
 def signs(*shape):
@@ -50,6 +50,13 @@ def test_linear_layers_at_the_extremes(inputs, threads):
     layer.weight.data = signs(37, inputs)
     x = torch.cat([layer.weight.data[:2], -layer.weight.data[:2]])[None]
     assert_identical(accelerate(layer, x, verbose=False)(x), layer(x).detach())
+
+
+def test_the_portable_kernel(monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")  # no vector instructions beyond the baseline
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    result = python("from tests.binary.test_inference import *; test_linear_layers_at_the_extremes(20_000, 1)")
+    assert result.returncode == 0, result.stderr
 
 
 def with_statistics(model):

@@ -1,3 +1,4 @@
+import warnings
 from pathlib import Path
 
 import pytest
@@ -101,4 +102,7 @@ def test_the_activation(gradient, slopes):
     x = torch.tensor([-1.5, -1, -0.5, -0.0, 0, 0.25, 2], requires_grad=True)
     y = BinaryActivation(gradient=gradient)(x)
     assert y.tolist() == [-1, -1, -1, 1, 1, 1, 1]
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # tracing is deprecated, but ONNX's older exporter still uses it
+        assert "ge_" not in str(torch.jit.trace(BinaryActivation(), x).inlined_graph)
     assert torch.autograd.grad(3 * y.sum(), x)[0].tolist() == [3 * slope for slope in slopes]

@@ -16,10 +16,11 @@ from tests.helpers import assert_identical
 
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 7, 10)])
 @pytest.mark.parametrize("flips", [(False, True), (True,), (False,)])
-def test_every_offset_and_flip(shape, flips):
+@pytest.mark.parametrize("used", [[0, 4, 2], [1, 2, 3]], ids=["at the ends", "inside"])
+def test_every_offset_and_flip(shape, flips, used):
     images = torch.from_numpy(noise(5, *shape))
     top, left, flip = map(np.array, zip(*itertools.product(range(9), range(9), flips), strict=True))
-    rows = np.arange(len(top)) % 5
+    rows = np.resize(used, len(top))
     for image, row, y, x, mirrored in zip(
         crop_and_flip(images, rows, 4, top, left, flip), rows, top, left, flip, strict=True
     ):
