@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     device = parser.parse_args().device
     describe_machine(device)
-    for net, size, rounds in ((ConvNet(), 128, 21), (PreActResNet(), 8, 9)):
+    for net, size, rounds in ((ConvNet(), 64, 21), (PreActResNet(), 4, 11)):
         net.to(device).eval()
         batch = torch.rand(size, 3, 32, 32, device=device), torch.randint(10, (size,), device=device)
         attacks = {

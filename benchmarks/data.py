@@ -1,7 +1,7 @@
 """Batches per second against torchvision and kornia, and the cost of building and opening the cache.
 
 python benchmarks/data.py DATA_DIR [--device cuda]    the pipelines, one thread each
-python benchmarks/data.py --build 25000 50000 100000  a generated Tiny ImageNet of each size (Linux)
+python benchmarks/data.py --build 25000 100000        a generated Tiny ImageNet of each size (Linux)
 """
 
 import argparse
@@ -105,6 +105,7 @@ def build(count: int, scratch: Path, unpack: bool) -> None:
     del packed
     if unpack:
         shutil.unpack_archive(archive, scratch)
+        archive.unlink()
     levels, finished = [anonymous_memory()], threading.Event()
 
     def watch() -> None:

@@ -21,6 +21,7 @@ _TILE = 32  # output pixels whose patches are gathered together, to reuse a bloc
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _WORDS, _BYTES = ir.VectorType(_I32, LANES), ir.VectorType(_I8, 4 * LANES)
+_HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 def _addresses(context: Any, builder: Any, signature: Any, args: Any, count: int) -> list[Any]:
@@ -50,6 +51,18 @@ def _add_mismatches(
             builder.module, ir.FunctionType(_BYTES, [_BYTES]), f"llvm.ctpop.v{4 * LANES}i8"
         )
 
+        # LLVM finds only some of AVX-512's shortcuts by itself.
+        has_avx512 = "+avx512bw" in context.codegen().magic_tuple()[2].split(",")
+
+        def x86(name: str, result: Any, *inputs: Any) -> Any:
+            kind = ir.FunctionType(result, [value.type for value in inputs])
+            return builder.call(
+                cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx512.{name}.512"), inputs
+            )
+
+        def ternary(table: int, *inputs: Any) -> Any:
+            return x86("pternlog.d", _WORDS, *inputs, _I32(table))
+
         def constant(value: int) -> Any:
             return ir.Constant(_WORDS, [value] * LANES)
 
@@ -57,6 +70,9 @@ def _add_mismatches(
             return builder.bitcast(builder.call(ctpop, [builder.bitcast(words, _BYTES)]), _WORDS)
 
         def add_bytes(words: Any) -> Any:
+            if has_avx512:  # two multiply-adds by 1
+                halves = x86("pmaddubs.w", _HALVES, builder.bitcast(words, _BYTES), ir.Constant(_BYTES, [1] * 64))
+                return x86("pmaddw.d", _WORDS, halves, ir.Constant(_HALVES, [1] * 32))
             halves = builder.add(
                 *(builder.and_(w, constant(0x00FF00FF)) for w in (words, builder.lshr(words, constant(8))))
             )
@@ -68,20 +84,12 @@ def _add_mismatches(
             weight = _load(builder, builder.gep(weights, [builder.mul(at, _I64(LANES))]), _WORDS)
             return builder.shuffle_vector(spread, spread, constant(0)), weight
 
-        # LLVM finds only some of the three-input instructions by itself.
-        has_ternary = "+avx512f" in context.codegen().magic_tuple()[2].split(",")
-
-        def ternary(table: int, *inputs: Any) -> Any:
-            kind = ir.FunctionType(_WORDS, [_WORDS, _WORDS, _WORDS, _I32])
-            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.pternlog.d.512")
-            return builder.call(function, [*inputs, _I32(table)])
-
         def add(level: Any, a: Any, *flips: Any) -> Any:
             """Add a and b to `level` and return the carry, where the two `flips` xor to `a ^ b`."""
             before = builder.load(level)
-            after = ternary(0x96, *flips, before) if has_ternary else builder.xor(before, builder.xor(*flips))
+            after = ternary(0x96, *flips, before) if has_avx512 else builder.xor(before, builder.xor(*flips))
             builder.store(after, level)
-            if has_ternary:
+            if has_avx512:
                 return ternary(0xD4, a, before, after)
             # If the sum changed, a and b differed and the old sum decides. Otherwise a equals b.
             changed = builder.xor(before, after)

@@ -108,7 +108,7 @@ class PopcountLayer(nn.Module):
             raise ValueError(f"This layer takes {inputs} input channels, got shape {tuple(x.shape)}.")
         if x.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("An accelerated model has no gradient. Train or attack the original.")
-        x = x.detach()
+        x = x.detach() if x.requires_grad else x
         if self.is_linear:
             return self._convolve(x.reshape(-1, 1, 1, inputs)).reshape(*x.shape[:-1], outputs)
         if x.ndim == 3:
@@ -130,13 +130,13 @@ class PopcountLayer(nn.Module):
         if (height, width) not in self._plans:
             self._plans = {(height, width): self._plan(height, width)}
         size, sources, border, baseline = self._plans[height, width]
-        out = torch.empty(images, *size, self.shape[0], dtype=torch.float32)
-        flat = out.numpy().reshape(images, len(sources), self.shape[0])
+        # NumPy asks for huge pages, which spares a large result thousands of page faults.
+        flat = np.empty((images, len(sources), self.shape[0]), np.float32)
         packed = bits.reshape(images, height * width, depth)
         kernels.convolve(
             packed, self._weights.numpy(), sources, border, baseline, self._alpha, self._bias, flat, threads
         )
-        return out
+        return torch.from_numpy(flat.reshape(images, *size, self.shape[0]))
 
     def _plan(self, height: int, width: int) -> tuple[Any, ...]:
         """For one input size: the output's size, and the tables that `convolve` follows."""

@@ -163,11 +163,11 @@ class _Binarize(torch.autograd.Function):
             return grad, None, None
         n = real.numel() // alpha.numel()
         c = 1 - 1 / real.shape[1] if ctx.centred else 1.0
-        factor = real.abs().lt_(1)
         if rule.gradient == "normalized":
-            factor.add_(torch.where(alpha > 0, 1 / (n * alpha), 0))
-        elif rule.gradient == "xnor":
-            factor.mul_(alpha).add_(1 / n)
+            inside, everywhere = torch.ones_like(alpha), torch.where(alpha > 0, 1 / (n * alpha), 0)
         else:
-            factor.mul_(n * alpha).add_(1)
-        return factor.mul_(c) * grad, None, None
+            size = 1 if rule.gradient == "xnor" else n
+            inside, everywhere = size * alpha, torch.full_like(alpha, size / n)
+        # Memory traffic is the whole cost, and this operator gives `grad * [abs(real) < 1]` in one pass.
+        masked = torch.ops.aten.hardtanh_backward(grad, real, -1, 1)
+        return masked.mul_(c * inside).addcmul_(grad, c * everywhere), None, None

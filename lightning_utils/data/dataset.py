@@ -11,8 +11,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision import transforms
-from torchvision.transforms import functional, v2
+from torchvision.transforms import functional
 
 from lightning_utils.data.augment import DRAWS, Augmentation, to_device
 from lightning_utils.data.store import Store, to_float
@@ -23,6 +22,11 @@ Statistics = tuple[Sequence[float], Sequence[float]]
 
 def find_normalization(transform: object) -> Statistics | None:
     """The mean and std of the `Normalize` inside `transform`, if it has one."""
+    if transform is None:
+        return None
+    from torchvision import transforms
+    from torchvision.transforms import v2  # slow to import, and needed only with transforms
+
     if isinstance(transform, transforms.Normalize | v2.Normalize):
         return transform.mean, transform.std
     inner = getattr(transform, "transforms", None)

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 TIMEOUT = 30.0  # seconds of silence after which a mirror is given up
 
 
 def download(name: str, sha256: str, mirrors: Sequence[str], folder: Path, locks: Path) -> None:
     """Put the file `name` into `folder`, unless it is there. A failure leaves nothing under that name."""
     import pooch
+    from filelock import FileLock
 
     failures = []
     with FileLock(locks / f"{name}.lock"):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_utils.data.base import ImageDataModule
@@ -115,6 +114,8 @@ class StoredDataModule(ImageDataModule):
                 raise PermissionError(
                     f"The cache folder {path.parent} is read-only. Pass a `cache_dir` that can be written."
                 )
+            from filelock import FileLock  # like pooch, imported on use to keep the package's import short
+
             with FileLock(path.with_suffix(".lock")):
                 if (cached := open_cache(path, signature)) is None:  # another process may have been quicker
                     decoded = self._read(files)

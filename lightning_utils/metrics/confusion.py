@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,6 +82,12 @@ class _ConfusionMetric(CountingMetric):
         if preds.ndim == 1:
             predicted = preds.long()
             check_labels("preds", predicted, self.num_classes)
+        elif preds.is_cpu and preds.dtype == torch.float32:
+            # NumPy's argmax is vectorized, and stops at a NaN.
+            scores = preds.numpy()
+            first = scores.argmax(1)
+            first[np.isnan(scores[np.arange(len(first)), first])] = self.num_classes
+            predicted = torch.from_numpy(first)
         else:
             best, predicted = preds.max(1)
             predicted.masked_fill_(best.isnan(), self.num_classes)

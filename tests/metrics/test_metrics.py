@@ -72,12 +72,14 @@ def test_against_brute_force_and_scikit_learn(seed):
         )
 
 
-def test_nan_and_infinity():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_nan_and_infinity(dtype):
     nan, inf = torch.nan, torch.inf
     scores, target = (
         torch.tensor([[nan, 0, 0], [9, 0, nan], [inf, inf, 0], [-inf, -inf, -inf]]),
         torch.tensor([0, 0, 0, 1]),
     )
+    scores = scores.to(dtype)
     assert topk_accuracy(scores, target, (1, 2, 99)).tolist() == [0.25, 0.5, 0.5]
     precision, recall = ConfusionPrecision(3), ConfusionRecall(3)
     assert (precision(scores, target), recall(scores, target)) == (0.5, 0.25)
