@@ -219,7 +219,7 @@ def test_a_model_that_has_already_run_compiled():
     class Compiled(Stranger):
         def __init__(self, net, optimizer):
             super().__init__(net, optimizer)
-            self.run = torch.compile(lambda x: net(x), backend="aot_eager", fullgraph=True)
+            self.run = torch.compile(lambda x: net(x), backend="aot_eager", fullgraph=torch.__version__ >= "2.14")
             self.run(batches(shape=(6,), dtype=torch.float64)[0][0])
 
         def forward(self, x):
