@@ -31,7 +31,7 @@ class Centring:
         for name, forward in due.items():
             check_weight(name, forward.layer)  # it may have been pruned in mid-run
         if self.idle is None:
-            self._originals = {name: weight_of(forward.layer).detach().clone() for name, forward in due.items()}
+            self._originals = self._originals or {name: weight_of(f.layer).detach().clone() for name, f in due.items()}
         # Keyed by parameter, since layers may share one.
         for weight, rule in {weight_of(forward.layer): forward.rule for forward in due.values()}.items():
             if weight.requires_grad:
@@ -48,6 +48,8 @@ class Centring:
             return
         # All ranks must agree, or their replicas would be centred differently.
         called = on_any_rank([forwards[name].called for name in unknown])
+        if self.idle is None and not any(called):  # a skipped batch shows nothing
+            return
         self.idle = {name for name, was_called in zip(unknown, called, strict=True) if not was_called}
         # An idle layer stays real, so the first batch's centring is taken back.
         settled = {weight_of(forward.layer) for name, forward in forwards.items() if name not in self.idle}

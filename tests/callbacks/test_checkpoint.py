@@ -76,9 +76,11 @@ def test_one_command_starts_and_restarts(scheme):
     folder = f"memory://{uuid.uuid4().hex}" if scheme == "memory://" else f"{scheme}{Path('run').absolute()}"
     template = f"{folder}/m.%.pt"
     assert fit(every(3, template), max_steps=10, ckpt_path="last").started_at == 0
-    for stray in ("m.99.pt.bak", "m.x.pt", "m.099.pt", "last.ckpt", "m.9.pt"):  # the last makes 9 the youngest file
-        with fsspec.open(f"{folder}/{stray}", "ab") as file:
-            file.write(b"")
+    for stray in ("m.99.pt.bak", "m.x.pt", "m.099.pt", "last.ckpt"):
+        with fsspec.open(f"{folder}/{stray}", "wb") as file:
+            file.write(b"stray")
+    if scheme != "memory://":
+        os.utime("run/m.10.pt", (0, 0))  # the number decides, not the time
     assert fit(every(3, template), max_steps=13, ckpt_path="last").started_at == 10
     assert numbers(template) == [3, 6, 9, 10, 12, 13]
     assert not Path("file:").exists()
