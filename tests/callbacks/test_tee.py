@@ -1,36 +1,73 @@
 import logging
+import signal
 import sys
 from pathlib import Path
 
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar, TQDMProgressBar
+from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
 
 from lightning_utils import TeeOutput
-from tests.helpers import TWO_RANKS, Crash, Stranger, batches, loader, trainer
+from tests.helpers import ROOT, TWO_RANKS, Crash, Stranger, batches, loader, trainer
 
 
-def talker():
+def talker(start="\n"):
     return LambdaCallback(
-        on_train_epoch_end=lambda run, _: print(f"\nrank {run.global_rank} epoch {run.current_epoch} é")
+        on_train_epoch_end=lambda run, _: print(f"{start}rank {run.global_rank} epoch {run.current_epoch} é")
     )
 
 
-@pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
-def test_bars_draw_and_do_not_flood_the_file(bar, capsys, monkeypatch):
+@pytest.fixture(params=[TQDMProgressBar, RichProgressBar])
+def bar(request, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    if bar is RichProgressBar:
-        pytest.importorskip("rich")
-    streams = sys.stdout, sys.stderr
-    trainer(bar(), TeeOutput(), talker(), enable_progress_bar=True, max_epochs=3).fit(
-        Stranger(), loader(batches(40)), loader()
-    )
+    return request.param()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_bars_draw_and_do_not_flood_the_file(bar, order, capsys):
+    streams, callbacks = (sys.stdout, sys.stderr), [bar, TeeOutput(), talker()][::order]
+    trainer(*callbacks, enable_progress_bar=True, max_epochs=3).fit(Stranger(), loader(batches(40)), loader())
     text = Path("output.log").read_text()
     assert (sys.stdout, sys.stderr) == streams
     assert capsys.readouterr().out.count("Epoch") > text.count("Epoch") > 0
     assert all(f"rank 0 epoch {epoch} é" in text for epoch in range(3))
     assert len(text.splitlines()) < 25
     assert "\x1b" not in text
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_the_streams_are_back_after_a_crash_under_a_bar(bar, error):
+    streams, on_interrupt = (sys.stdout, sys.stderr), signal.getsignal(signal.SIGINT)
+    with pytest.raises((RuntimeError, SystemExit)):
+        trainer(TeeOutput(), bar, Crash(1, error("boom")), enable_progress_bar=True).fit(Stranger(), loader())
+    signal.signal(signal.SIGINT, on_interrupt)  # Lightning ignores a second Ctrl-C
+    assert (sys.stdout, sys.stderr) == streams
+    assert Path("output.log").read_text().endswith(f"{error.__name__}: boom\n")
+
+
+def test_in_a_notebook(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    cell = """
+streams, callbacks = (sys.stdout, sys.stderr), [TeeOutput("{bar}"), talker(""), {bar}()]
+run = trainer(*callbacks, enable_progress_bar=True, max_epochs=3)
+run.fit(Stranger(), loader(batches(40)), loader())
+run.test(Stranger(), loader())
+assert (sys.stdout, sys.stderr) == streams
+print("afterwards")
+display("afterwards")
+"""
+    bars = ["TQDMProgressBar", "RichProgressBar"]
+    cells = [f"from {__name__} import *", *(cell.format(bar=bar) for bar in bars)]
+    notebook = NotebookClient(new_notebook(cells=[new_code_cell(code) for code in cells]), timeout=240).execute()
+    for bar, shown in zip(bars, notebook.cells[1:], strict=True):
+        text = Path(bar).read_text()
+        assert [text.count(f"rank 0 epoch {epoch} é") for epoch in range(3)] == [1, 1, 1]
+        assert "val_loss" in text  # the table of test results
+        assert "afterwards" not in text
+        assert len(text.splitlines()) < 30
+        assert "rank 0 epoch 2" in str(shown.outputs)
 
 
 def test_it_flushes_logs_a_crash_and_appends():
