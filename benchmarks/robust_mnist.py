@@ -28,7 +28,7 @@ def main() -> None:
         seed_everything(0, verbose=False)
         data = MNISTDataModule(args.data_dir, cache_dir=args.cache_dir, batch_size=100, val_split=0)
         model = ImageClassifier(
-            ConvNet(10, 1),
+            ConvNet(num_classes=10, in_channels=1),
             10,
             mean=data.mean,
             std=data.std,

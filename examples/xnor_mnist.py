@@ -28,7 +28,7 @@ data = MNISTDataModule(args.data_dir, cache_dir=args.cache_dir, batch_size=64, v
 
 def build() -> ImageClassifier:
     """An untrained classifier."""
-    net = XNORNet(data.num_classes, data.in_channels, width=32, gradient="polynomial")
+    net = XNORNet(num_classes=data.num_classes, in_channels=data.in_channels, width=32, gradient="polynomial")
     return ImageClassifier(
         net,
         data.num_classes,

@@ -86,7 +86,7 @@ def test_a_run_from_its_config_to_a_packed_file(capsys):
     run("export run/m.4.pt m.safetensors")
     printed = capsys.readouterr().out
     assert all(f"{os.path.getsize(path):,} bytes" in printed for path in ("run/m.4.pt", "m.safetensors"))
-    plain = lu.ImageClassifier(ConvNet(3, 1, width=2), 3, mean=[0], std=[1])
+    plain = lu.ImageClassifier(ConvNet(num_classes=3, in_channels=1, width=2), 3, mean=[0], std=[1])
     load_packed(plain, "m.safetensors")
     assert_identical(snapshot(plain), snapshot(model))
     for command, message in (
@@ -205,7 +205,7 @@ def test_help(option, expected, capsys, monkeypatch):
 def test_a_users_own_cli():
     class Mine(Stranger):
         def __init__(self):
-            super().__init__(ConvNet(10, 1, width=2))
+            super().__init__(ConvNet(num_classes=10, in_channels=1, width=2))
 
     arguments = "fit --data lightning_utils.DigitsDataModule --trainer.callbacks+=lightning_utils.BinarizeWeights"
     cli = LightningCLI(Mine, args=f"{arguments} --trainer.max_steps 1 --seed_everything 0 {QUIET}".split())

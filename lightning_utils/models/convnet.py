@@ -15,7 +15,7 @@ class ConvNet(nn.Module):
         width: The channels of the first convolution. The later ones have two, two and four times as many.
     """
 
-    def __init__(self, num_classes: int = 10, in_channels: int = 3, *, width: int = 16) -> None:
+    def __init__(self, *, num_classes: int = 10, in_channels: int = 3, width: int = 16) -> None:
         super().__init__()
         width = whole_number("width", width)
 

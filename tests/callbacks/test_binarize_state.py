@@ -48,7 +48,7 @@ def test_a_checkpoint_scores_without_the_callback_what_was_logged(weights_only, 
 def test_resuming_is_bit_for_bit(step, case):
     def run(folder, seed, ckpt_path=None):
         seed_everything(seed, verbose=False)
-        model = ImageClassifier(ConvNet(10, 1, width=4), 10, lr_scheduler=CosineSchedule())
+        model = ImageClassifier(ConvNet(num_classes=10, in_channels=1, width=4), 10, lr_scheduler=CosineSchedule())
         callback = BinarizeWeights(keep_real=case == "keep_real")
         callbacks = [callback, TemplateCheckpoint(f"{folder}/%.pt", every_n_train_steps=1)]
         callbacks += [WeightAveraging()] * (case == "averaging")

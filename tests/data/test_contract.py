@@ -128,7 +128,10 @@ def test_it_trains_and_pickles(make):
     copy = pickle.loads(pickle.dumps(data))
     assert_identical(copy.dataset_test[0][0], data.dataset_test[0][0])
     model = lu.ImageClassifier(
-        ConvNet(data.num_classes, data.in_channels, width=2), data.num_classes, mean=data.mean, std=data.std
+        ConvNet(num_classes=data.num_classes, in_channels=data.in_channels, width=2),
+        data.num_classes,
+        mean=data.mean,
+        std=data.std,
     )
     run = trainer(limit_train_batches=2, limit_val_batches=1, limit_test_batches=1)
     assert "val_top1" in run.validate(model, copy, verbose=False)[0]
