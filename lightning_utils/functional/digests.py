@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_utils.functional.arrays import as_tensor
+
 
 def _hash(kind: str, *parts: Any) -> bytes:
     hasher = hashlib.sha256(f"{kind}:".encode())
@@ -22,6 +24,8 @@ def _hash(kind: str, *parts: Any) -> bytes:
 
 
 def _of_tensor(tensor: Tensor) -> bytes:
+    if tensor.is_quantized:  # its bits mean nothing without its scales
+        return _hash(str(tensor.dtype), _of_tensor(tensor.int_repr()), _of_tensor(tensor.dequantize()))
     dense = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
     flat = dense.reshape(-1)
     flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
@@ -30,7 +34,7 @@ def _of_tensor(tensor: Tensor) -> bytes:
 
 def _of(value: Any) -> bytes:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        value = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        value = as_tensor(value)
     elif isinstance(value, np.generic):
         value = value.item()
     elif isinstance(value, argparse.Namespace):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._arguments import whole_number
+from lightning_utils.functional.arrays import as_tensor
 
 
 def int_histogram(
@@ -20,15 +21,16 @@ def int_histogram(
     >>> int_histogram(torch.tensor([1, 3, 1, -1]), ignore=-1)
     tensor([0, 2, 0, 1])
     """
-    values = torch.as_tensor(values)
-    if values.is_floating_point() or values.is_complex():
+    values = as_tensor(values)
+    if values.numel() and (values.is_floating_point() or values.is_complex()):
         raise TypeError(f"`values` must be integers, got {values.dtype}. For floats, use `torch.histc`.")
     flat = values.flatten().long()  # before comparing: as `uint8`, 255 equals -1
-    if not values.dtype.is_signed and (flat < 0).any():
-        raise ValueError("`values` holds a number of 2**63 or more, which no histogram is long enough for.")
-    if ignore is not None:
-        flat = flat[flat != whole_number("ignore", ignore, None)]
+    wrap = 2**64 if values.dtype == torch.uint64 else 0  # as `int64`, its upper half is negative by this much
+    if ignore is not None and (ignore := whole_number("ignore", ignore, None)) >= (0 if wrap else -(2**63)):
+        flat = flat[flat != (ignore - wrap if ignore >= 2**63 else ignore)]
     low, high = torch.stack(flat.aminmax()).tolist() if len(flat) else (0, -1)
+    if low < 0 and wrap:
+        raise ValueError(f"No histogram is long enough for {low + wrap}. If it marks a gap, pass it as `ignore`.")
     if low < 0:
         raise ValueError(f"`values` holds {low}, but counts start at 0. Shift them, or pass `ignore={low}`.")
     length = max(high + 1, whole_number("min_length", min_length, 0))
@@ -49,7 +51,7 @@ def entropy(weights: Tensor, *, normalize: bool = True) -> Tensor:
     >>> entropy(torch.tensor([2, 2, 0, 4]))
     tensor(1.5000)
     """
-    weights = torch.as_tensor(weights)
+    weights = as_tensor(weights)
     p = weights.to(torch.promote_types(weights.dtype, torch.float32))
     if not ((p >= 0) & p.isfinite()).all():
         raise ValueError("`weights` must be finite and not negative. For logits, take `softmax` first.")

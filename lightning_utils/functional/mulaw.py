@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_utils._arguments import whole_number
+from lightning_utils.functional.arrays import as_tensor
 
 Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
-    return values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
+    return values.detach() if isinstance(values, Tensor) else as_tensor(np.asarray(values))
 
 
 def _widest(values: Tensor) -> torch.dtype:

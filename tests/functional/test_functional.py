@@ -53,6 +53,32 @@ def test_int_histogram(dtype):
     )
 
 
+def test_int_histogram_ignores_the_ends_of_each_dtype():
+    for dtype in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"):
+        for marker in {np.iinfo(dtype).min, np.iinfo(dtype).max} - {0}:
+            assert int_histogram(np.array([2, marker, 0, 2], dtype), ignore=marker).tolist() == [1, 0, 2]
+    with pytest.raises(ValueError, match=str(2**64 - 1)):
+        int_histogram(np.array([2**64 - 1], "uint64"), ignore=-1)
+    assert int_histogram([]).tolist() == []
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x: mu_law_encode(x, 256), [0.5, -0.25, 0.0]),
+        (lambda x: mu_law_decode(x, 256), [3, 0, 255]),
+        (int_histogram, [3, 0, 3]),
+        (entropy, [3.0, 0.0, 1.0]),
+        (tensor_digest, [3, 0, 1]),
+    ],
+)
+def test_an_array_s_memory_changes_nothing(function, values):
+    plain = np.array(values)
+    swapped, backwards = plain.astype(plain.dtype.newbyteorder()), plain[::-1].copy()[::-1]
+    for variant in (swapped, backwards, np.frombuffer(plain.tobytes(), plain.dtype)):
+        np.testing.assert_array_equal(function(variant), function(plain))
+
+
 def test_entropy():
     weights = (torch.rand(30, 6, dtype=torch.float64) * (torch.rand(30, 6) < 0.6)).index_fill(1, torch.tensor(0), 0.3)
     expected = scipy.stats.entropy(weights, base=2, axis=1)
@@ -95,6 +121,13 @@ def test_tensor_digest():
     net = small_net()
     assert tensor_digest(net) == tensor_digest(dict(reversed(net.state_dict().items()))) != tensor_digest(small_net())
     assert tensor_digest(net.parameters()) == tensor_digest(list(net.parameters()))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized tensor")
+def test_a_quantized_tensor_s_digest_depends_on_its_scale():
+    one, again, two = (torch.quantize_per_tensor(torch.ones(3) * k, 0.1 * k, 0, torch.qint8) for k in (1, 1, 2))
+    assert torch.equal(one.int_repr(), two.int_repr())
+    assert tensor_digest(one) == tensor_digest(again) != tensor_digest(two)
 
 
 def test_digest():

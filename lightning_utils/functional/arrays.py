@@ -1,0 +1,14 @@
+"""NumPy arrays as tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(values: Any) -> Tensor:
+    """`torch.as_tensor`, also for arrays that are reversed, read-only or in the other byte order."""
+    if isinstance(values, np.ndarray):
+        values = values.astype(values.dtype.newbyteorder("="), order="C")
+    return torch.as_tensor(values)
