@@ -23,6 +23,8 @@ from lightning_utils.data import (
 )
 from lightning_utils.metrics import ConfusionPrecision, ConfusionRecall, TopKAccuracy
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AdversarialEvaluation",
     "BinarizeWeights",
