@@ -18,8 +18,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         if (error.name or package).partition(".")[0] != package:
             raise
         raise ModuleNotFoundError(
-            f'This needs {package}. In your clone of lightning_utils, run: pip install ".[{extra}]"',
-            name=package,
+            f'This needs {package}. In your clone of lightning_utils, run: pip install ".[{extra}]"', name=package
         ) from error
 
 

@@ -19,7 +19,7 @@ from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.metrics.loss import MeanLoss
 from lightning_utils.metrics.topk import TopKAccuracy
-from lightning_utils.models.normalize import NormalizeByChannelMeanStd
+from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
 from lightning_utils.schedules import Schedule
 
 
@@ -66,7 +66,7 @@ class ImageClassifier(LightningModule):
             raise ValueError(f'`lr_interval` must be "step" or "epoch", got {lr_interval!r}.')
         self.normalize: nn.Module = nn.Identity()
         if mean is not None and std is not None:
-            if any(type(module).__name__ == "NormalizeByChannelMeanStd" for module in net.modules()):
+            if normalizes(net):
                 raise ValueError(
                     "`net` has a normalization layer, so `mean` and `std` would normalize twice. Leave them out."
                 )

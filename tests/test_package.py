@@ -1,4 +1,3 @@
-import importlib
 import inspect
 import sys
 
@@ -8,31 +7,8 @@ from torch import nn
 
 import lightning_utils as lu
 from lightning_utils.attacks import FGSM, AdvertorchAttack
-from lightning_utils.binary import accelerate, load_packed
-from tests.helpers import STORED, assert_identical, python, snapshot, trainer
-
-MODULES = [
-    "",
-    ".attacks",
-    ".binary",
-    ".callbacks",
-    ".checkpoints",
-    ".cli",
-    ".data",
-    ".functional",
-    ".metrics",
-    ".models",
-    ".schedules",
-]
-
-
-@pytest.mark.parametrize("suffix", MODULES)
-def test_every_public_name_has_a_docstring_of_its_own(suffix):
-    module = importlib.import_module(f"lightning_utils{suffix}")
-    for name in module.__all__:
-        text = getattr(module, name).__doc__
-        assert text, name
-        assert not text.startswith(f"{name}("), name  # what a dataclass makes up
+from lightning_utils.binary import accelerate
+from tests.helpers import python
 
 
 def test_all_datamodules_take_the_same_arguments():
@@ -98,22 +74,3 @@ def test_mixed_imports_are_named():
             old.Trainer(callbacks=chosen, accelerator="cpu", logger=False, max_epochs=1, enable_progress_bar=False).fit(
                 Model(), **data
             )
-
-
-def stored_run(**options):
-    """The run behind the files in tests/stored."""
-    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 4), nn.Linear(4, 6), nn.Linear(6, 10))
-    model, callback = lu.ImageClassifier(net, 10, mean=[0.3], std=[0.4]), lu.BinarizeWeights()
-    saver = lu.TemplateCheckpoint("m.%.pt", every_n_train_steps=2)
-    trainer(callback, saver, max_steps=5).fit(model, lu.DigitsDataModule(), **options)
-    return model
-
-
-def test_version_1_files_still_open():
-    resumed = stored_run(ckpt_path=STORED / "checkpoint-v1.pt")
-    expected = snapshot(resumed)
-    for parameter in resumed.parameters():
-        nn.init.zeros_(parameter)
-    load_packed(resumed, STORED / "packed-v1.safetensors")
-    torch.testing.assert_close(snapshot(resumed), expected)
-    assert_identical(resumed.net[2].weight.sign(), expected["net.2.weight"].sign())

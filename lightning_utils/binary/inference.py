@@ -75,9 +75,8 @@ def _has_hooks(module: nn.Module) -> bool:
 
 
 def _is_plain(module: nn.Module, *kinds: type[nn.Module]) -> bool:
-    return any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds) and not _has_hooks(
-        module
-    )
+    is_stock = any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds)
+    return is_stock and not _has_hooks(module)
 
 
 def _why_float(layer: nn.Module, usage: Usage) -> str | None:
@@ -105,12 +104,10 @@ def _fold(sequence: nn.Sequential, chosen: set[nn.Module], usage: dict[nn.Module
     modules, calls = list(sequence), usage[sequence].calls
 
     def mergeable(position: int, *kinds: type[nn.Module]) -> Any:
-        module = modules[position] if 0 <= position < len(modules) else None
-        return (
-            module
-            if module is not None and calls and usage[module].calls == calls and _is_plain(module, *kinds)
-            else None
-        )
+        if not (calls and 0 <= position < len(modules)):
+            return None
+        module = modules[position]
+        return module if usage[module].calls == calls and _is_plain(module, *kinds) else None
 
     for position in range(len(modules)):
         layer = mergeable(position, nn.Conv2d, nn.Linear)
@@ -143,9 +140,8 @@ def _run_in_best_layout(model: nn.Module, example: tuple[Any, ...]) -> Any:
     """Keep activations channels-last, as the kernels want them, unless the model calls `view` on them."""
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     for convolution in convolutions:
-        convolution.weight.data = torch.empty_like(convolution.weight, memory_format=torch.channels_last).copy_(
-            convolution.weight
-        )
+        weight = convolution.weight
+        weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
     try:
         return run(model, example)
     except RuntimeError:

@@ -108,9 +108,7 @@ def _add_mismatches(
             low = builder.add(builder.add(low, low), count(builder.load(level)))
         total = builder.add(add_bytes(low), builder.shl(add_bytes(builder.load(eights)), constant(3)))
         builder.store(
-            builder.add(_load(builder, out, _WORDS), total),
-            builder.bitcast(out, _WORDS.as_pointer()),
-            align=4,
+            builder.add(_load(builder, out, _WORDS), total), builder.bitcast(out, _WORDS.as_pointer()), align=4
         )
 
     return types.void(patch, types.intp, weights, types.intp, out, types.intp, types.intp), generate
@@ -214,11 +212,11 @@ def convolve(
                         patches[row, taps * depth] = patches[row, taps * depth - 1]
             for block in range(low, high):
                 for done in range(0, rounds, _MOST_ROUNDS):
-                    at_word, todo = done * ROUND, min(_MOST_ROUNDS, rounds - done)
+                    at_word, chunk = done * ROUND, min(_MOST_ROUNDS, rounds - done)
                     at_weight = (block * length + at_word) * LANES
                     for r in range(outputs * window):
                         at_count = (r * blocks + block) * LANES
-                        _add_mismatches(patches, r * length + at_word, weights, at_weight, counts, at_count, todo)
+                        _add_mismatches(patches, r * length + at_word, weights, at_weight, counts, at_count, chunk)
             for i in range(outputs):
                 image, pixel = divmod(begin + i, pixels)
                 best[:] = np.iinfo(np.int32).min

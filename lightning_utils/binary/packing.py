@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_utils.binary.rule import Filters, find_filters
 from lightning_utils.checkpoints.atomic import atomic_write
+from lightning_utils.checkpoints.versions import check_version
 from lightning_utils.checkpoints.weights import load_state
 
 FORMAT = "lightning_utils.packed"
@@ -22,9 +23,8 @@ VERSION = 1
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     checksum = 0
     for key in sorted(tensors):
-        checksum = zlib.crc32(
-            tensors[key].reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(key.encode(), checksum)
-        )
+        for part in (key.encode(), tensors[key].reshape(-1).view(torch.uint8).numpy().data):
+            checksum = zlib.crc32(part, checksum)
     return str(checksum)
 
 
@@ -44,22 +44,13 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         viewed = filters.view(tensor)
         tensors[f"{key}:signs"] = torch.from_numpy(np.packbits(tensor.signbit().numpy(), axis=None))
         tensors[f"{key}:scales"] = viewed.abs().amax(filters.dims(viewed)).flatten()
-        packed[key] = {
-            "shape": list(tensor.shape),
-            "transposed": filters.transposed,
-            "groups": filters.groups,
-        }
+        packed[key] = {"shape": list(tensor.shape), "transposed": filters.transposed, "groups": filters.groups}
     if not packed:
         raise ValueError(
             "There are no binary weights to pack. Train with BinarizeWeights first; with `keep_real=True`, "
             "call `save_packed` inside `with binarized(model):`."
         )
-    metadata = {
-        "format": FORMAT,
-        "version": str(VERSION),
-        "packed": json.dumps(packed),
-        "crc32": _checksum(tensors),
-    }
+    metadata = {"format": FORMAT, "version": str(VERSION), "packed": json.dumps(packed), "crc32": _checksum(tensors)}
     with atomic_write(os.path.expanduser(path)) as file:
         file.write(save(tensors, metadata))
 
@@ -100,11 +91,7 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         ) from error
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but was not written by `save_packed`.")
-    if metadata.get("version") != str(VERSION):
-        raise ValueError(
-            f"{path} has format version {metadata.get('version')}, and this release reads version {VERSION}. "
-            "Upgrade lightning_utils."
-        )
+    check_version(path, metadata.get("version"), str(VERSION))
     try:
         if metadata["crc32"] != _checksum(tensors):
             raise ValueError("its checksum differs")

@@ -60,12 +60,8 @@ class PopcountLayer(nn.Module):
         self.is_linear = isinstance(layer, nn.Linear)
         self.stride, self.dilation, self.padding, self.padding_mode = (1, 1), (1, 1), [0, 0, 0, 0], "zeros"
         if isinstance(layer, nn.Conv2d):
-            self.stride, self.dilation, self.padding_mode = (
-                pair(layer.stride),
-                pair(layer.dilation),
-                layer.padding_mode,
-            )
-            self.padding = _padding(layer)
+            self.stride, self.dilation = pair(layer.stride), pair(layer.dilation)
+            self.padding, self.padding_mode = _padding(layer), layer.padding_mode
         else:
             weight = weight[..., None, None]
         self.shape = outputs, inputs, _, _ = tuple(weight.shape)
@@ -142,9 +138,7 @@ class PopcountLayer(nn.Module):
         """For one input size: the output's size, and the tables that `convolve` follows."""
         left, right, top, bottom = self.padding if self.padding_mode == "zeros" else [0, 0, 0, 0]
         grid = np.pad(
-            np.arange(height * width).reshape(height, width),
-            [(top, bottom), (left, right)],
-            constant_values=-1,
+            np.arange(height * width).reshape(height, width), [(top, bottom), (left, right)], constant_values=-1
         )
         span = [(taps - 1) * step + 1 for taps, step in zip(self.shape[2:], self.dilation, strict=True)]
         patches = np.lib.stride_tricks.sliding_window_view(grid, span)

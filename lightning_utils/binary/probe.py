@@ -36,9 +36,9 @@ def probe(model: nn.Module, example_input: Any) -> tuple[dict[nn.Module, Usage],
         use.input_ndim = x.ndim if isinstance(x, Tensor) else 0
         if isinstance(module, LAYER_TYPES) and isinstance(x, Tensor):
             use.binary_input &= bool((x.abs() == 1).all())
-            use.multiply_adds += (x if getattr(module, "transposed", False) else output).numel() * module.weight[
-                0
-            ].numel()
+            # Each output of a layer takes one slice of its weight, and so does each input of a transposed one.
+            values = x if getattr(module, "transposed", False) else output
+            use.multiply_adds += values.numel() * module.weight[0].numel()
 
     modes = {module: module.training for module in model.modules()}
     hooks = [module.register_forward_hook(record, with_kwargs=True) for module in modes]

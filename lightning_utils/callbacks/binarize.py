@@ -20,6 +20,7 @@ from lightning_utils.binary.latent import LatentWeights, rules_by_key
 from lightning_utils.binary.rule import Filters, GradientRule, Rule, find_filters
 from lightning_utils.binary.selection import NothingSelected, as_patterns, binary_layers, weight_of, weighted_layers
 from lightning_utils.callbacks.module_hook import ModuleHook
+from lightning_utils.checkpoints.versions import check_version
 
 STATE_KEY = "binarize_weights"
 STATE_VERSION = 1
@@ -196,10 +197,7 @@ class BinarizeWeights(Callback):
 
     def _announce(self, model: nn.Module) -> None:
         real = [name for name in self._selected_among if name not in self._forwards]
-        lines = [
-            f"Binary weights in: {', '.join(self._forwards)}",
-            f"Real weights in: {', '.join(real) or 'none'}",
-        ]
+        lines = [f"Binary weights in: {', '.join(self._forwards)}", f"Real weights in: {', '.join(real) or 'none'}"]
         narrow = [name for name, f in self._forwards.items() if not f.rule.centres(weight_of(f.layer))]
         if narrow and self._rule_options["mean_center"]:
             lines.append(f"Not centred, with one or two input channels a filter: {', '.join(narrow)}")
@@ -270,11 +268,7 @@ class BinarizeWeights(Callback):
             if fitting:
                 self._centring = Centring()
             return
-        if saved.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"The checkpoint's BinarizeWeights state has format version {saved.get('version')}, and this "
-                f"release reads version {STATE_VERSION}. Upgrade lightning_utils."
-            )
+        check_version("The checkpoint's BinarizeWeights state", saved.get("version"), STATE_VERSION)
         options = {**self._selection_options, **self._rule_options}
         if changed := {name: value for name, value in saved["options"].items() if options[name] != value}:
             rank_zero_warn(

@@ -24,6 +24,7 @@ from lightning_utils.callbacks.checkpoint_io import (
 )
 from lightning_utils.checkpoints.atomic import remove_partials
 from lightning_utils.checkpoints.path import CheckpointPath, local_path
+from lightning_utils.checkpoints.versions import check_version
 from lightning_utils.checkpoints.weights import read_checkpoint
 
 STATE_VERSION = 1
@@ -137,11 +138,7 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
         self._best_model_path = path
 
     def format_checkpoint_name(
-        self,
-        metrics: dict[str, Tensor],
-        filename: str | None = None,
-        ver: int | None = None,
-        prefix: str | None = None,
+        self, metrics: dict[str, Tensor], filename: str | None = None, ver: int | None = None, prefix: str | None = None
     ) -> str:
         return self._last_path if filename == self.CHECKPOINT_NAME_LAST else self._files.path(self._number)
 
@@ -302,11 +299,7 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
         self._evaluating = trainer.state.fn != "fit"
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"The checkpoint's TemplateCheckpoint state has format version {state_dict.get('version')}, "
-                f"and this release reads version {STATE_VERSION}. Upgrade lightning_utils."
-            )
+        check_version("The checkpoint's TemplateCheckpoint state", state_dict.get("version"), STATE_VERSION)
         if self._evaluating:  # evaluating an early file must not make the callback forget the later ones
             return
         folder = self._files.folder
@@ -319,8 +312,7 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
             path: score for path, score in state_dict["best_k_models"].items() if self._files.step(path) in on_disk
         }
         self._rank(
-            {self._rebased(path): score for path, score in scores.items()},
-            self._rebased(state_dict["best_model_path"]),
+            {self._rebased(path): score for path, score in scores.items()}, self._rebased(state_dict["best_model_path"])
         )
         self.last_model_path = self._rebased(state_dict["last_model_path"])
 

@@ -50,11 +50,8 @@ class AdversarialEvaluation(Callback):
             )
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._counts = torch.zeros(
-            len(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches),
-            2,
-            dtype=torch.long,
-        )
+        loaders = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._counts = torch.zeros(len(loaders), 2, dtype=torch.long)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._counts = torch.zeros(len(trainer.num_test_batches), 2, dtype=torch.long)

@@ -71,11 +71,7 @@ class WeightStatistics(Callback):
 
     def _describe(self, kind: str, name: str, values: Tensor) -> None:
         magnitude = values.abs().float()
-        for statistic, value in (
-            ("min", magnitude.min()),
-            ("max", magnitude.max()),
-            ("mean", magnitude.mean()),
-        ):
+        for statistic, value in (("min", magnitude.min()), ("max", magnitude.max()), ("mean", magnitude.mean())):
             self._record[f"{kind}_{statistic}/{name}"] = value
 
     def on_train_batch_end(

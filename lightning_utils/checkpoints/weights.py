@@ -81,10 +81,7 @@ def load_state(model: nn.Module, state: Mapping[str, Any], source: object) -> No
     unexpected = [str(key) for plain, key in theirs.items() if plain not in ours]
     matched = {key: state[theirs[plain]] for plain, key in ours.items() if plain in theirs}
     shapes = {
-        key: (
-            tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__,
-            tuple(present[key].shape),
-        )
+        key: (tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__, tuple(present[key].shape))
         for key, value in matched.items()
         if isinstance(present[key], Tensor) and not nn.parameter.is_lazy(present[key])
     }

@@ -13,19 +13,16 @@ from torch.utils.data import DataLoader
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._requirements import MIXED_IMPORTS, refuse_mixed_imports
+from lightning_utils.checkpoints.versions import check_version
 from lightning_utils.data.augment import Augmentation
-from lightning_utils.data.dataset import (
-    BatchedSplit,
-    ImageSplit,
-    Statistics,
-    find_normalization,
-)
+from lightning_utils.data.dataset import BatchedSplit, ImageSplit, Statistics, find_normalization
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.loader import Loaders
 from lightning_utils.data.plan import plan_splits, resolve_classes
 from lightning_utils.data.samplers import draw_seed
 from lightning_utils.data.splits import check_size
 from lightning_utils.data.store import Store, measure
+from lightning_utils.models.normalize import normalizes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -94,6 +91,11 @@ class ImageDataModule(LightningDataModule):
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
         self.seed = whole_number("seed", self.seed, 0)
+        if self.classes is not None and not isinstance(self.classes, str | int):
+            self.classes = self.classes.tolist() if hasattr(self.classes, "tolist") else list(self.classes)
+        self._check_options()
+
+    def _check_options(self) -> None:
         for option in ("val_split", "test_split"):
             if getattr(self, option, None) is not None:
                 check_size(option, getattr(self, option))
@@ -108,8 +110,6 @@ class ImageDataModule(LightningDataModule):
                 )
         if isinstance(self.classes, str | int):
             raise TypeError(f"`classes` must be a list of labels or names, as in [{self.classes!r}].")
-        if self.classes is not None:
-            self.classes = self.classes.tolist() if hasattr(self.classes, "tolist") else list(self.classes)
         if self._facts.class_names is not None:
             resolve_classes(self.classes, self._facts.class_names)
         if self.device != "auto" and torch.device(self.device).type != "cpu" and self._needs_cpu:
@@ -192,6 +192,7 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
+        self._check_options()  # again, since one may have been assigned
         return plan_splits(
             self._store.index,
             self._classes,
@@ -215,12 +216,7 @@ class ImageDataModule(LightningDataModule):
         augmentation = self._facts.augmentation if split == "train" and self.augment else Augmentation()
         normalization = self._statistics if self.normalize else None
         return ImageSplit(
-            self._store,
-            rows,
-            renumbered[index.labels[rows]],
-            augmentation,
-            self._transform(split),
-            normalization,
+            self._store, rows, renumbered[index.labels[rows]], augmentation, self._transform(split), normalization
         )
 
     @property
@@ -290,9 +286,7 @@ class ImageDataModule(LightningDataModule):
             return
         if stage == "fit":
             self._run_seed = trainer.strategy.broadcast(draw_seed())
-        # By name, to catch advertorch's layer as well as ours.
-        layers = {type(module).__name__ for module in trainer.lightning_module.modules()}
-        if self.is_normalized and "NormalizeByChannelMeanStd" in layers:
+        if self.is_normalized and normalizes(trainer.lightning_module):
             raise ValueError(
                 f"Both {type(self).__name__} and the model normalize, so images would be normalized twice. "
                 "Drop `normalize=True` or the Normalize transform, or the model's `mean` and `std`."
@@ -302,11 +296,7 @@ class ImageDataModule(LightningDataModule):
         return {"version": STATE_VERSION, "run_seed": self._run_seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"The checkpoint's {type(self).__name__} state has format version {state_dict.get('version')}, "
-                f"and this release reads version {STATE_VERSION}. Upgrade lightning_utils."
-            )
+        check_version(f"The checkpoint's {type(self).__name__} state", state_dict.get("version"), STATE_VERSION)
         if state_dict["run_seed"] is not None:
             self._run_seed = state_dict["run_seed"]
 

@@ -57,11 +57,7 @@ def _join(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def select_indices(
-    labels: Any,
-    size: int | None,
-    classes: Sequence[Any] | None = None,
-    stratified: bool = True,
-    seed: int = 42,
+    labels: Any, size: int | None, classes: Sequence[Any] | None = None, stratified: bool = True, seed: int = 42
 ) -> np.ndarray:
     """Draw `size` indices without replacement, and return them in ascending order.
 
@@ -138,12 +134,7 @@ def split_indices(labels: Any, sizes: Sequence[float], seed: int = 42) -> list[n
 
 
 def hold_out(
-    labels: np.ndarray,
-    size: float,
-    seed: int,
-    *,
-    needed: np.ndarray | None = None,
-    objects: np.ndarray | None = None,
+    labels: np.ndarray, size: float, seed: int, *, needed: np.ndarray | None = None, objects: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices that stay, and those of a part held out in the class proportions.
 

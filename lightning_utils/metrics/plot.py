@@ -40,10 +40,8 @@ def draw_confusion(
     if count <= _MOST_ANNOTATED:
         for row, column in zip(*matrix.nonzero(), strict=True):
             value = values[row, column]
-            text, colour = (
-                f"{value:.2f}" if normalize else str(value),
-                "white" if norm(value) > 0.6 else "black",
-            )
+            text = f"{value:.2f}" if normalize else str(value)
+            colour = "white" if norm(value) > 0.6 else "black"
             ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
     else:  # guides that lead the eye from a cell to its names
         for edge in np.arange(10 * shown.step, count, 10 * shown.step) - 0.5:

@@ -74,13 +74,7 @@ class TopKAccuracy(CountingMetric):
     """
 
     def __init__(
-        self,
-        num_classes: int,
-        top_k: int = 1,
-        *,
-        num_crops: int = 1,
-        ignore_index: int | None = None,
-        **kwargs: Any,
+        self, num_classes: int, top_k: int = 1, *, num_crops: int = 1, ignore_index: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(num_classes, num_crops, ignore_index, **kwargs)
         self.top_k = whole_number("top_k", top_k)

@@ -22,12 +22,7 @@ class ConvNet(nn.Module):
         def block(inputs: int, outputs: int, pool: bool) -> list[nn.Module]:
             # Pooling first leaves BatchNorm and ReLU a quarter of the work.
             pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pool else []
-            return [
-                nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-                *pooling,
-                nn.BatchNorm2d(outputs),
-                nn.ReLU(),
-            ]
+            return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), *pooling, nn.BatchNorm2d(outputs), nn.ReLU()]
 
         self.features = nn.Sequential(
             *block(whole_number("in_channels", in_channels), width, pool=True),

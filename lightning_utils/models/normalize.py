@@ -19,9 +19,8 @@ class NormalizeByChannelMeanStd(nn.Module):
     def __init__(self, mean: Sequence[float] | Tensor, std: Sequence[float] | Tensor) -> None:
         super().__init__()
         for name, values in (("mean", mean), ("std", std)):
-            self.register_buffer(
-                name, torch.as_tensor(values, dtype=torch.get_default_dtype()).detach().flatten().clone()
-            )
+            buffer = torch.as_tensor(values, dtype=torch.get_default_dtype())
+            self.register_buffer(name, buffer.detach().flatten().clone())
         if len(self.mean) != len(self.std):
             raise ValueError(f"`mean` has {len(self.mean)} channels and `std` has {len(self.std)}.")
         if not ((self.std > 0).all() and self.std.isfinite().all() and self.mean.isfinite().all()):
@@ -38,3 +37,8 @@ class NormalizeByChannelMeanStd(nn.Module):
 
     def extra_repr(self) -> str:
         return f"mean={[round(x, 4) for x in self.mean.tolist()]}, std={[round(x, 4) for x in self.std.tolist()]}"
+
+
+def normalizes(model: nn.Module) -> bool:
+    """Whether `model` has this layer, or advertorch's of the same name."""
+    return any(type(module).__name__ == NormalizeByChannelMeanStd.__name__ for module in model.modules())

@@ -20,12 +20,7 @@ class XNORNet(nn.Module):
     """
 
     def __init__(
-        self,
-        *,
-        num_classes: int = 10,
-        in_channels: int = 3,
-        width: int = 128,
-        gradient: ActivationGradient = "ste",
+        self, *, num_classes: int = 10, in_channels: int = 3, width: int = 128, gradient: ActivationGradient = "ste"
     ) -> None:
         super().__init__()
         width = whole_number("width", width)

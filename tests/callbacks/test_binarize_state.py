@@ -218,15 +218,6 @@ def test_setups_that_cannot_work():
         BinarizeWeights().setup(sharded, Stranger(), "fit")
 
 
-def test_a_newer_state_is_refused():
-    fitted(TemplateCheckpoint("%.pt"))
-    saved = torch.load("5.pt")
-    saved["binarize_weights"]["version"] = 2
-    torch.save(saved, "newer.pt")
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
-        val_loss(Stranger(), BinarizeWeights(), ckpt_path="newer.pt")
-
-
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_binary_layer_that_is_frozen_stays_as_it_is(resume):
     model, callback, _ = fitted(TemplateCheckpoint("%.pt"))

@@ -230,6 +230,10 @@ def test_nothing_is_normalized_twice_in_silence(cifar):
     normalizing = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)])
     with pytest.raises(ValueError, match="twice"):
         cifar(normalize=True, val_transforms=normalizing)
+    assigned = cifar(normalize=True)
+    assigned.train_transforms = normalizing  # as lightning-bolts taught
+    with pytest.raises(ValueError, match="twice"):
+        assigned.train_dataloader()
     with pytest.raises(ValueError, match="`val_transforms` does not"):
         cifar(train_transforms=normalizing).val_dataloader()
     with pytest.warns(UserWarning, match="twice"):

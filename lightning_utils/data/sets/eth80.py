@@ -35,9 +35,8 @@ _VIEW = re.compile(rf"({'|'.join(CLASSES)})(\d+)-(\d+-\d+)\.\w+")
 def _view(path: str) -> tuple[int, int, str] | None:
     """The class, the object and the angles in the name of a view. A mask has none."""
     *folders, name = path.lower().split("/")
-    match = (
-        _VIEW.fullmatch(name) if is_image(name) and not {"map", "maps", "mask", "masks"}.intersection(folders) else None
-    )
+    is_mask = not {"map", "maps", "mask", "masks"}.isdisjoint(folders)
+    match = _VIEW.fullmatch(name) if is_image(name) and not is_mask else None
     return (CLASSES.index(match[1]), int(match[2]), match[3]) if match else None
 
 
