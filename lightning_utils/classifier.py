@@ -3,11 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
@@ -21,6 +24,16 @@ from lightning_utils.metrics.loss import MeanLoss
 from lightning_utils.metrics.topk import TopKAccuracy
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
 from lightning_utils.schedules import Schedule
+
+
+def _not_to_save(frame: Any) -> list[str]:
+    """The arguments that would make a checkpoint unloadable: live objects, and what a subclass does not take."""
+    levels = collect_init_args(frame, [], classes=(ImageClassifier,))
+    ours, given = levels[0], levels[-1]
+    objects = ["net", "optimizer", "lr_scheduler", "attack"]
+    passed_on = {id(ours[name]) for name in objects if ours[name] is not None}
+    live = [k for k, v in given.items() if isinstance(v, nn.Module | Attack | Schedule) or id(v) in passed_on]
+    return [*objects, *live, *(name for level in levels for name in level if name not in given)]
 
 
 class ImageClassifier(LightningModule):
@@ -79,9 +92,10 @@ class ImageClassifier(LightningModule):
         self.attack_warmup_epochs = attack_warmup_epochs = real_number("attack_warmup_epochs", attack_warmup_epochs)
         self.attack = attack
         self._make_optimizer, self._lr_scheduler, self._lr_interval = optimizer, lr_scheduler, lr_interval
-        self.save_hyperparameters(ignore=["net", "optimizer", "lr_scheduler", "attack"])
+        self.save_hyperparameters(ignore=_not_to_save(inspect.currentframe()))
         if "_instantiator" in self.hparams:  # LightningCLI describes those objects in plain dicts
             self.save_hyperparameters()
+        self.hparams.update({k: v.tolist() for k, v in self.hparams.items() if isinstance(v, np.ndarray | np.generic)})
 
         metrics = MetricCollection({f"top{k}": TopKAccuracy(num_classes, k) for k in (1, 5)})
         self.val_metrics, self.test_metrics = metrics.clone("val_"), metrics.clone("test_")
@@ -150,9 +164,7 @@ class ImageClassifier(LightningModule):
         if make is None:
             return optimizer
         if isinstance(make, Schedule):
-            total = self._total_steps()
-            # Each step takes the factor at its middle, so that neither the first nor the last has rate 0.
-            spanning = LambdaLR(optimizer, lambda step: make.factor(min((step + 0.5) / total, 1.0)))
+            spanning = LambdaLR(optimizer, partial(self._next_factor, make))
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": spanning, "interval": "step"}}
         parameters = inspect.signature(make).parameters
         unset = [name for name in ("total_steps", "epochs") if name in parameters and parameters[name].default is None]
@@ -168,6 +180,20 @@ class ImageClassifier(LightningModule):
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": interval, "monitor": monitor},
         }
+
+    def _next_factor(self, schedule: Schedule, steps_taken: int) -> float:
+        """The factor at the middle of the next step, so that neither the first nor the last has rate 0."""
+        trainer = self.trainer
+        middle = trainer.global_step + 0.5
+        if not steps_taken:
+            return schedule.factor(min(middle / self._total_steps(), 1.0))
+        # From the Trainer's position, since callbacks may change the batch size or the accumulation on the way.
+        progress = middle / trainer.max_steps if trainer.max_steps > 0 else 0.0
+        if trainer.max_epochs is not None and trainer.max_epochs > 0 and trainer.num_training_batches < math.inf:
+            each = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            done = trainer.current_epoch * each + trainer.fit_loop.batch_idx // trainer.accumulate_grad_batches + 1
+            progress = max(progress, (done + 0.5) / (each * trainer.max_epochs))
+        return schedule.factor(min(progress, 1.0))
 
     def _total_steps(self) -> int:
         total = self.trainer.estimated_stepping_batches

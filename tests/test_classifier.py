@@ -1,10 +1,11 @@
 import copy
+import pickle
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, lr_scheduler
 
@@ -47,6 +48,56 @@ def test_schedules_span_the_run(scheduler, rates):
     spy = LambdaCallback(on_before_optimizer_step=lambda _, __, optimizer: used.append(optimizer.param_groups[0]["lr"]))
     trainer(spy, max_epochs=2, accumulate_grad_batches=3).fit(model, loader(), loader())
     assert used == pytest.approx(list(rates), rel=1e-4)
+
+
+def rates_of(*callbacks, **options):
+    used = []
+    model = ImageClassifier(small_net(), 4, optimizer=partial(SGD, lr=1), lr_scheduler=TriangleSchedule(peak=0))
+    spy = LambdaCallback(on_before_optimizer_step=lambda _, __, optimizer: used.append(optimizer.param_groups[0]["lr"]))
+    run = trainer(spy, *callbacks, **options)
+    run.fit(model, loader(batches(4)))
+    return used, run, model
+
+
+@pytest.mark.parametrize(
+    ("accumulation", "options", "progress"),
+    [
+        ({0: 2}, {"max_epochs": 2}, [1, 6, 10, 14]),  # only the first step follows the estimate
+        ({1: 2}, {"max_epochs": 2}, [1, 3, 5, 7, 9, 14]),
+        ({0: 1}, {"max_epochs": 9, "max_steps": 4}, [2, 6, 10, 14]),
+        ({0: 1}, {"max_epochs": 1, "max_steps": 99}, [2, 6, 10, 14]),
+        ({0: 2}, {"max_steps": 4}, [2, 6, 10, 14]),
+    ],
+)
+def test_a_schedule_follows_a_run_that_changes_its_pace(accumulation, options, progress):
+    used, _, _ = rates_of(GradientAccumulationScheduler(accumulation), **options)
+    assert used == pytest.approx([1 - sixteenths / 16 for sixteenths in progress])
+
+
+def test_a_schedule_goes_on_in_a_second_fit():
+    used, run, model = rates_of()
+    run.fit_loop.max_epochs = 2
+    run.fit(model, loader(batches(4)))
+    assert used[4:] == pytest.approx([7 / 16, 5 / 16, 3 / 16, 1 / 16])
+    assert pickle.loads(pickle.dumps(run.lr_scheduler_configs[0].scheduler)).last_epoch == 4
+
+
+class Distilled(ImageClassifier):
+    def __init__(self, student, teacher, probe, make, temperature=1.0, **options):
+        super().__init__(student, 4, optimizer=make, **options)
+        self.teacher, self.probe, self.temperature = teacher, probe, temperature
+
+
+@pytest.mark.filterwarnings("error:Attribute .* is an instance")
+def test_a_subclass_s_checkpoint_loads():
+    def objects():
+        return {"student": small_net(), "teacher": small_net(), "probe": FGSM(), "make": sgd}
+
+    model = Distilled(**objects(), temperature=np.float64(4), mean=np.full(3, 0.5), std=[1] * 3, attack=FGSM())
+    trainer(TemplateCheckpoint("%.pt")).fit(model, loader())
+    loaded = Distilled.load_from_checkpoint("5.pt", weights_only=True, **objects())
+    assert loaded.temperature == 4
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
 def test_adversarial_training_of_a_binary_network():
