@@ -11,7 +11,7 @@ from typing import Any
 
 import fsspec
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
@@ -39,6 +39,10 @@ class _KeepConfigs(SaveConfigCallback):
         folder = trainer.log_dir or trainer.default_root_dir
         *earlier, path = _numbered_paths(folder, "config" if stage == "fit" else f"config.{stage.lower()}", ".yaml")
         self.config_filename = os.path.basename(path)
+        if stage == "fit" and self.config.ckpt_path != "last":
+            # Or `test --config` would score the file that this run started from.
+            self.config = self.config.clone()
+            self.config.ckpt_path = None
         super().setup(trainer, pl_module, stage)
         if trainer.is_global_zero and earlier:
             filesystem = fsspec.core.url_to_fs(folder)[0]
@@ -48,12 +52,24 @@ class _KeepConfigs(SaveConfigCallback):
                 rank_zero_warn(f"{earlier[0]} is not this run's config. That is {twin or path}.")
 
 
+class _RequireCheckpoint(Callback):
+    """Stop where Lightning finds no file for `--ckpt_path last`, and would evaluate untrained weights."""
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            raise FileNotFoundError(
+                "`--ckpt_path` led to no file. Give the checkpoint's path, or use a TemplateCheckpoint for `last`."
+            )
+
+    on_validation_start = on_predict_start = on_test_start
+
+
 class _WritePredictions(BasePredictionWriter):
     """Write the predicted class of each test image to a table in the run's folder."""
 
-    def __init__(self, class_names: list[str]) -> None:
+    def __init__(self, data: ImageDataModule) -> None:
         super().__init__("epoch")
-        self.class_names = class_names
+        self.data = data
 
     def write_on_epoch_end(
         self, trainer: Trainer, pl_module: LightningModule, predictions: Any, batch_indices: Any
@@ -64,10 +80,11 @@ class _WritePredictions(BasePredictionWriter):
         folder = trainer.log_dir
         if trainer.is_global_zero and folder is not None:
             path = _numbered_paths(folder, "predictions", ".csv")[-1]
+            names, targets = self.data.class_names, self.data.dataset_test.targets.tolist()
             with fsspec.open(path, "w", newline="", encoding="utf-8") as file:
                 table = csv.writer(file)
-                table.writerow(["index", "label", "class", "probability"])
-                table.writerows([i, label, self.class_names[label], f"{p:.6f}"] for i, label, p in sorted(rows))
+                table.writerow(["index", "target", "prediction", "predicted_class", "probability"])
+                table.writerows([i, targets[i], label, names[label], f"{p:.6f}"] for i, label, p in sorted(rows))
             rank_zero_info(f"Predictions are in {path}")
 
 
@@ -88,10 +105,15 @@ class _CLI(LightningCLI):
         parser.link_arguments("data", "model.std", compute_fn=_std, apply_on="instantiate")
 
     def after_instantiate_classes(self) -> None:
-        if self.subcommand != "fit" and self.config[self.subcommand].ckpt_path is None:
+        if self.subcommand == "fit":
+            return
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if self.config[self.subcommand].ckpt_path is None:
             rank_zero_warn("There is no `--ckpt_path`, so the network is evaluated with its untrained weights.")
+        else:
+            callbacks.append(_RequireCheckpoint())
         if self.subcommand == "predict":
-            self.trainer.callbacks.append(_WritePredictions(self.datamodule.class_names))  # type: ignore[attr-defined]
+            callbacks.append(_WritePredictions(self.datamodule))
 
 
 def _export(args: Sequence[str]) -> None:

@@ -79,8 +79,9 @@ def test_a_run_from_its_config_to_a_packed_file(capsys):
     assert model.normalize.mean.tolist() == pytest.approx(data.mean)
     assert trainer().test(model, data, verbose=False)[0]["test_loss"] == logged(2)["test_loss"]
     with open("lightning_logs/version_3/predictions.csv") as file:
-        classes = [row["class"] for row in csv.DictReader(file)]
-    assert classes == ["358"[model(image[None]).argmax()] for image, _ in data.dataset_test]
+        rows = [(int(row["target"]), int(row["prediction"]), row["predicted_class"]) for row in csv.DictReader(file)]
+    pairs = [(target, int(model(image[None]).argmax())) for image, target in data.dataset_test]
+    assert rows == [(target, predicted, "358"[predicted]) for target, predicted in pairs]
 
     capsys.readouterr()
     run("export run/m.4.pt m.safetensors")
@@ -108,6 +109,21 @@ def test_the_same_command_restarts(logger):
     assert sorted(os.listdir("run")) == ["m.2.pt", "m.4.pt"]
     assert Path("config.yaml").read_text() == "mine"
     assert len(list(Path().rglob("config*.yaml"))) == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*no last checkpoint", "ignore:.*exists and is not empty")
+@pytest.mark.parametrize("command", ["validate", "test", "predict"])
+def test_last_without_a_file_is_an_error(command):
+    with pytest.raises(FileNotFoundError, match="led to no file"):
+        run(f"{command} {DIGITS} --ckpt_path last")
+
+
+def test_a_saved_config_does_not_lead_back_to_the_file_that_the_run_started_from():
+    run(f"fit {DIGITS} {SAVER} --trainer.max_epochs 1")
+    run(f"fit {DIGITS} {SAVER} --trainer.max_epochs 2 --ckpt_path run/m.2.pt")
+    assert sorted(os.listdir("run")) == ["m.2.pt", "m.4.pt"]
+    with pytest.warns(UserWarning, match="no `--ckpt_path`"):
+        run("test --config lightning_logs/version_1/config.yaml")
 
 
 def test_normalized_data_gives_the_model_no_mean():
