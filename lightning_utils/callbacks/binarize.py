@@ -31,7 +31,7 @@ class BinarizeWeights(Callback):
 
     Forward and backward passes use `sign(w) * alpha`, and the optimizer updates the real weights `w`.
     After `fit`, and in a checkpoint's `state_dict`, the weights are binary. The real ones are kept
-    beside them, for resuming and for `restore`.
+    beside them, for resuming and for `restore`. A Trainer takes one such callback, with all the `layers`.
 
     Args:
         layers: Module names or globs. By default, every trainable convolution and Linear layer but the
@@ -114,8 +114,6 @@ class BinarizeWeights(Callback):
                 f"BinarizeWeights cannot work under {type(trainer.strategy).__name__}, which shards the "
                 'filters or keeps its own master weights. Use DDP: `strategy="ddp"`.'
             )
-        if sum(isinstance(callback, BinarizeWeights) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
-            raise ValueError("The Trainer has several BinarizeWeights. Use one, and list all its `layers`.")
         self._continues = False
         self._hooks = [
             ModuleHook(pl_module, "on_save_checkpoint", after=self._save),
@@ -237,6 +235,10 @@ class BinarizeWeights(Callback):
 
     # Checkpoints
 
+    def state_dict(self) -> dict[str, Any]:
+        """A token, by which Lightning warns whoever loads the checkpoint without this callback."""
+        return {"version": STATE_VERSION}
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Cover saves that come after the run: `trainer.save_checkpoint`, and those on an exception."""
         if self._hooks or not self._latent.belong_to(pl_module.state_dict()):
@@ -255,6 +257,7 @@ class BinarizeWeights(Callback):
         checkpoint[STATE_KEY] = {
             "version": STATE_VERSION,
             "options": {**self._selection_options, **self._rule_options},
+            "keep_real": self.keep_real,
             "selected": list(self._selected),
             **self._centring.state(),
             "real": dict(latent.real),
@@ -284,3 +287,6 @@ class BinarizeWeights(Callback):
         self._latent = LatentWeights(saved["real"], rules_by_key(model, rules))
         if (fitting or self.keep_real) and self._latent.belong_to(checkpoint["state_dict"]):
             checkpoint["state_dict"].update(self._latent.real)
+        # WeightAveraging would load its real, unaveraged weights over the validated ones.
+        if not fitting and "current_model_state" in checkpoint:
+            checkpoint["current_model_state"] = checkpoint["state_dict"]

@@ -43,6 +43,22 @@ def test_a_checkpoint_scores_without_the_callback_what_was_logged(weights_only, 
     assert list(state["real"]) == ["net.2.weight", "net.7.weight"]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_trainer_that_averaged_evaluates_the_validated_weights(order):
+    model, callbacks = Stranger(), [BinarizeWeights(), WeightAveraging()][::order]
+    run = trainer(*callbacks, TemplateCheckpoint("%.pt"))
+    run.fit(model, loader(), loader())
+    logged, validated = run.callback_metrics["val_loss"].item(), snapshot(model)
+    assert run.test(model, loader(), ckpt_path="last", verbose=False)[0]["val_loss"] == logged
+    assert_identical(snapshot(model), validated)
+
+
+def test_resuming_without_the_callback_warns():
+    fitted(TemplateCheckpoint("%.pt"))
+    with pytest.warns(UserWarning, match="add the following callbacks.*BinarizeWeights"):
+        trainer(TemplateCheckpoint("%.pt"), max_epochs=2).fit(Stranger(), loader(), ckpt_path="last")
+
+
 @pytest.mark.parametrize("step", [2, 3, 5])
 @pytest.mark.parametrize("case", ["plain", "accumulate", "averaging", "keep_real"])
 def test_resuming_is_bit_for_bit(step, case):
@@ -211,7 +227,7 @@ def test_setups_that_cannot_work():
         BinarizeWeights(gradient="xor")
     with pytest.raises(ValueError, match="Did you mean 'net.2'"):
         fitted(layers=["2"])
-    with pytest.raises(ValueError, match="several"):
+    with pytest.raises(RuntimeError, match="more than one.*BinarizeWeights"):
         fitted(BinarizeWeights())
     sharded = type("Sharded", (), {"strategy": FSDPStrategy()})()
     with pytest.raises(ValueError, match="FSDPStrategy.*DDP"):
