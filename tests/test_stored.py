@@ -32,7 +32,7 @@ def test_version_1_files_still_open():
     ("owner", "find"),
     [
         ("BinarizeWeights", lambda saved: saved["binarize_weights"]),
-        ("TemplateCheckpoint", lambda saved: next(iter(saved["callbacks"].values()))),
+        ("TemplateCheckpoint", lambda saved: next(state for state in saved["callbacks"].values() if "saved" in state)),
         ("DigitsDataModule", lambda saved: saved["DigitsDataModule"]),
         ("loader", lambda saved: saved["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]),
     ],

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
 from lightning_utils._arguments import whole_number
@@ -18,17 +19,16 @@ from lightning_utils.data.augment import Augmentation
 from lightning_utils.data.dataset import BatchedSplit, ImageSplit, Statistics, find_normalization
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.loader import Loaders
+from lightning_utils.data.options import SPLITS, Split, check_options, needs_cpu, options_of
 from lightning_utils.data.plan import plan_splits, resolve_classes
+from lightning_utils.data.provenance import Provenance
 from lightning_utils.data.samplers import draw_seed
-from lightning_utils.data.splits import check_size
 from lightning_utils.data.store import Store, measure
 from lightning_utils.models.normalize import normalizes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Split = Literal["train", "val", "test"]
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
 STATE_VERSION = 1
 
 
@@ -88,34 +88,13 @@ class ImageDataModule(LightningDataModule):
     def __post_init__(self) -> None:
         super().__init__()
         self._run_seed: int | None = None
+        self._trained_on: Provenance | None = None
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
         self.seed = whole_number("seed", self.seed, 0)
         if self.classes is not None and not isinstance(self.classes, str | int):
             self.classes = self.classes.tolist() if hasattr(self.classes, "tolist") else list(self.classes)
-        self._check_options()
-
-    def _check_options(self) -> None:
-        for option in ("val_split", "test_split"):
-            if getattr(self, option, None) is not None:
-                check_size(option, getattr(self, option))
-        for split in SPLITS:
-            if (size := getattr(self, f"{split}_size")) is not None:
-                whole_number(f"{split}_size", size)
-            if (transform := self._transform(split)) is not None and not callable(transform):
-                raise TypeError(f"`{split}_transforms` must be one callable. Wrap a list in `Compose`.")
-            if self.normalize and find_normalization(transform):
-                raise ValueError(
-                    f"`normalize=True` and the Normalize in `{split}_transforms` would normalize twice. Drop one."
-                )
-        if isinstance(self.classes, str | int):
-            raise TypeError(f"`classes` must be a list of labels or names, as in [{self.classes!r}].")
-        if self._facts.class_names is not None:
-            resolve_classes(self.classes, self._facts.class_names)
-        if self.device != "auto" and torch.device(self.device).type != "cpu" and self._needs_cpu:
-            raise ValueError(
-                f"Workers and per-image transforms run on the CPU, so `device={self.device!r}` cannot work."
-            )
+        check_options(self, self._facts)
 
     # What a dataset provides
 
@@ -192,7 +171,7 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
-        self._check_options()  # again, since one may have been assigned
+        check_options(self, self._facts)  # again, since one may have been assigned
         return plan_splits(
             self._store.index,
             self._classes,
@@ -214,7 +193,7 @@ class ImageDataModule(LightningDataModule):
         renumbered = np.zeros(len(index.class_names), np.int64)
         renumbered[self._classes] = np.arange(len(self._classes))
         augmentation = self._facts.augmentation if split == "train" and self.augment else Augmentation()
-        normalization = self._statistics if self.normalize else None
+        normalization = (self.mean, self.std) if self.normalize else None
         return ImageSplit(
             self._store, rows, renumbered[index.labels[rows]], augmentation, self._transform(split), normalization
         )
@@ -285,7 +264,7 @@ class ImageDataModule(LightningDataModule):
         if (trainer := self._running_trainer) is None:
             return
         if stage == "fit":
-            self._run_seed = trainer.strategy.broadcast(draw_seed())
+            self._run_seed, self._trained_on = trainer.strategy.broadcast(draw_seed()), self._provenance()
         if self.is_normalized and normalizes(trainer.lightning_module):
             raise ValueError(
                 f"Both {type(self).__name__} and the model normalize, so images would be normalized twice. "
@@ -293,12 +272,31 @@ class ImageDataModule(LightningDataModule):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "run_seed": self._run_seed}
+        trained_on = self._trained_on and dict(vars(self._trained_on))
+        return {"version": STATE_VERSION, "run_seed": self._run_seed, "trained_on": trained_on}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(f"The checkpoint's {type(self).__name__} state", state_dict.get("version"), STATE_VERSION)
         if state_dict["run_seed"] is not None:
             self._run_seed = state_dict["run_seed"]
+        if state_dict["trained_on"] is not None:
+            self._compare_with(Provenance(**state_dict["trained_on"]))
+
+    def _provenance(self) -> Provenance:
+        return Provenance.of(self, self._store.index.labels, self._rows["train"])
+
+    def _compare_with(self, earlier: Provenance) -> None:
+        remedy, self._trained_on = earlier.remedy(options_of(self)), earlier
+        if (trainer := self._running_trainer) is None:
+            conflicts = ["A checkpoint does not restore a DataModule's options."] if remedy else []
+        else:
+            split = "val" if trainer.state.fn in ("fit", "validate") else "test"
+            rows, present = self._rows[split], self._provenance()
+            conflicts = list(earlier.conflicts(present, split, rows[rows < self._store.index.num_train]))
+            if trainer.state.fn == "fit":
+                self._trained_on = present.after(earlier)
+        if conflicts:
+            rank_zero_warn(" ".join([*conflicts, remedy or "Use the data of that run."]))
 
     def train_dataloader(self) -> DataLoader:
         seed = self._run_seed if self._running_trainer else None
@@ -315,19 +313,18 @@ class ImageDataModule(LightningDataModule):
 
     @property
     def _loaders(self) -> Loaders:
-        device = "cpu" if self._needs_cpu else self.device
+        device = "cpu" if needs_cpu(self) else self.device
         return Loaders(self.batch_size, self.num_workers, device, self._running_trainer)
 
     @property
     def _running_trainer(self) -> Trainer | None:
         return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
 
-    @property
-    def _needs_cpu(self) -> bool:
-        return self.num_workers > 0 or any(self._transform(split) is not None for split in SPLITS)
-
     def _filled(self, split: Split) -> ImageSplit:
-        if not len(images := self._split(split)):
+        images = getattr(self, f"dataset_{split}") if split in SPLITS else self._split(split)
+        if not isinstance(images, ImageSplit):
+            raise TypeError(f"A subclass that replaces `dataset_{split}` must write its own `{split}_dataloader` too.")
+        if not len(images):
             raise ValueError(f"The {split} split is empty. Pass a positive `{split}_split`.")
         return images
 

@@ -47,7 +47,8 @@ def to_float(pixels: Tensor) -> Tensor:
     if pixels.dtype != torch.uint8:
         return pixels.to(torch.float32)
     if not pixels.is_cpu:
-        return pixels.to(torch.float32).div_(255)
+        # By a tensor, since CUDA turns a division by a number into a multiplication, which rounds otherwise.
+        return pixels.to(torch.float32).div_(pixels.new_full((), 255))
     # NumPy converts and divides in one pass over the result, where torch takes two.
     return torch.from_numpy(np.divide(pixels.numpy(), np.float32(255)))
 
