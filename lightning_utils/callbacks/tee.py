@@ -64,12 +64,12 @@ class TeeOutput(Callback):
 class _Tee:
     """A stream that also writes to a transcript, and is in all else the stream that it wraps."""
 
-    def __init__(self, stream: TextIO, transcript: Transcript) -> None:
-        self._stream, self._transcript = stream, transcript
+    def __init__(self, stream: TextIO, transcript: Transcript, *, for_logging: bool) -> None:
+        self._stream, self._transcript, self._for_logging = stream, transcript, for_logging
 
     def write(self, text: str) -> int:
         written = self._stream.write(text)
-        self._transcript.write(text)
+        self._transcript.write(text, is_record=self._for_logging)
         return written
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -79,10 +79,8 @@ class _Tee:
         return getattr(self._stream, name)
 
 
-def _swap(name: str, old: Any, new: Any) -> None:
-    """Replace a stream in `sys`, and in the logging handlers, which hold on to the one that they were made with."""
-    if getattr(sys, name) is old:
-        setattr(sys, name, new)
+def _redirect_logging(old: Any, new: Any) -> None:
+    """Logging handlers, Lightning's among them, hold on to the stream that they were made with."""
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in getattr(logger, "handlers", ()):
             if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
@@ -92,11 +90,16 @@ def _swap(name: str, old: Any, new: Any) -> None:
 @contextmanager
 def _stream_copied(name: str, transcript: Transcript) -> Iterator[None]:
     stream = getattr(sys, name)
-    _swap(name, stream, tee := _Tee(stream, transcript))
+    printed, logged = (_Tee(stream, transcript, for_logging=flag) for flag in (False, True))
+    setattr(sys, name, printed)
+    _redirect_logging(stream, logged)
     try:
         yield
     finally:
-        _swap(name, tee, stream)
+        if getattr(sys, name) is printed:
+            setattr(sys, name, stream)
+        for tee in (printed, logged):
+            _redirect_logging(tee, stream)
 
 
 @contextmanager

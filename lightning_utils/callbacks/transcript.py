@@ -8,6 +8,10 @@ from pathlib import Path
 _CONTROL = re.compile(r"(\r\n|[\r\n]|\x1b\[[0-9;?]*[A-Za-z])")
 
 
+class _Record(str):
+    """A line of the screen that the cursor never enters."""
+
+
 class Transcript:
     """A file that follows the cursor as a terminal does, so that a bar which is redrawn takes one line.
 
@@ -24,14 +28,20 @@ class Transcript:
         self._shown = b""  # the screen as it stands at the end of the file
         self._end = self._file.tell()
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, *, is_record: bool = False) -> None:
+        """Draw `text` at the cursor. A log record goes above it instead, where no bar can erase it."""
         if os.getpid() != self._process:  # a forked worker has a copy of the screen, which would be stale
             return
         with self._lock:
             if self._file.closed:
                 return
-            for piece in filter(None, _CONTROL.split(text)):
-                self._draw(piece)
+            if is_record and text.endswith("\n"):
+                lines = [_Record(_CONTROL.sub("", line)) for line in text[:-1].split("\n")]
+                self._screen[self._row : self._row] = lines
+                self._row += len(lines)
+            else:
+                for piece in filter(None, _CONTROL.split(text)):
+                    self._draw(piece)
             scrolled = max(0, min(self._row, len(self._screen) - self.SCREEN_LINES))
             settled = "".join(f"{line.rstrip()}\n" for line in self._screen[:scrolled]).encode(errors="replace")
             del self._screen[:scrolled]
@@ -61,9 +71,15 @@ class Transcript:
             )
             self._column += len(piece)
         elif piece.endswith("A"):
-            self._row = max(0, self._row - int(piece[2:-1] if piece[2:-1].isdecimal() else 1))
+            for _ in range(min(self._row, int(piece[2:-1] if piece[2:-1].isdecimal() else 1))):
+                self._move_up()
         elif piece.endswith("K"):
             self._screen[self._row] = "" if piece == "\x1b[2K" else line[: self._column]
+
+    def _move_up(self) -> None:
+        if rows := [row for row in range(self._row) if not isinstance(self._screen[row], _Record)]:
+            self._row -= 1
+            self._screen.insert(self._row, self._screen.pop(rows[-1]))
 
     def close(self, last_words: str = "") -> None:
         with self._lock:

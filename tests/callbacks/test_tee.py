@@ -37,6 +37,24 @@ def test_bars_draw_and_do_not_flood_the_file(bar, order, capsys):
     assert "\x1b" not in text
 
 
+@pytest.mark.parametrize("burst", [1, 20])
+def test_a_bar_erases_no_log_record(bar, burst):
+    logger, handler, said = logging.getLogger("mine"), logging.StreamHandler(), []
+    logger.addHandler(handler)
+
+    def speak(*_):
+        for _ in range(burst):
+            said.append(f"record {len(said)}")
+            logger.error(said[-1])
+
+    speaker = LambdaCallback(on_train_batch_end=speak, on_validation_batch_end=speak, on_train_epoch_end=speak)
+    trainer(TeeOutput(), speaker, bar, enable_progress_bar=True, max_epochs=3).fit(Stranger(), loader(), loader())
+    logger.removeHandler(handler)
+    lines = Path("output.log").read_text().splitlines()
+    assert [line for line in lines if "record" in line] == said
+    assert burst > 1 or sum("Epoch" in line for line in lines) == 1
+
+
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_the_streams_are_back_after_a_crash_under_a_bar(bar, error):
     streams, on_interrupt = (sys.stdout, sys.stderr), signal.getsignal(signal.SIGINT)
