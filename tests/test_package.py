@@ -27,7 +27,8 @@ def state():
             list(warnings.filters), list(logging.root.handlers), torch.get_num_threads(), sys.stdout, sys.excepthook,
             torch.serialization.get_safe_globals(), torch.get_default_dtype(), matplotlib.rcParams.copy())
 before, loaded = state(), set(sys.modules)
-import lightning_utils, lightning_utils.attacks, lightning_utils.binary, lightning_utils.functional
+import lightning_utils as lu
+lu.attacks, lu.binary, lu.callbacks, lu.checkpoints, lu.data, lu.functional, lu.metrics, lu.models, lu.schedules
 assert state() == before
 new = {name.partition(".")[0] for name in set(sys.modules) - loaded}
 assert not new & {"numba", "llvmlite", "sklearn", "advertorch", "pooch", "jsonargparse"}, new

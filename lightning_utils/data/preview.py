@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.data import Subset
 
 from lightning_utils._arguments import whole_number
 from lightning_utils.data.dataset import ImageSplit, find_normalization
@@ -46,6 +47,8 @@ def show_batch(
         raise ValueError("Pass both `mean` and `std`, or neither.")
     if mean is None:
         dataset = getattr(loader, "dataset", None)
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
         ours = dataset.normalization if isinstance(dataset, ImageSplit) else None
         mean, std = ours or find_normalization(getattr(dataset, "transform", None)) or ([0.0], [1.0])
     images = images * torch.as_tensor(std).view(-1, 1, 1) + torch.as_tensor(mean).view(-1, 1, 1)

@@ -10,5 +10,7 @@ from torch import Tensor
 def as_tensor(values: Any) -> Tensor:
     """`torch.as_tensor`, also for arrays that are reversed, read-only or in the other byte order."""
     if isinstance(values, np.ndarray):
+        if np.ma.is_masked(values):
+            raise TypeError("The array's mask would be lost. Pass its `compressed()` or `filled(...)`.")
         values = values.astype(values.dtype.newbyteorder("="), order="C")
     return torch.as_tensor(values)

@@ -5,8 +5,10 @@ import dataclasses
 import datetime
 import enum
 import hashlib
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -32,28 +34,43 @@ def _of_tensor(tensor: Tensor) -> bytes:
     return _hash(f"{dense.dtype}{list(dense.shape)}", flat.view(torch.uint8).numpy() if flat.numel() else b"")
 
 
-def _of(value: Any) -> bytes:
+def _as_plain(value: Any) -> Any:
+    """`value` as a tensor, a number, a string or a mapping, if it is only another spelling of one."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        value = as_tensor(value)
-    elif isinstance(value, np.generic):
-        value = value.item()
-    elif isinstance(value, argparse.Namespace):
-        value = vars(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return as_tensor(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return value.as_dict() if hasattr(type(value), "as_dict") else vars(value)  # jsonargparse marks some keys
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    if isinstance(value, os.PathLike):
+        return getattr(value, "relative", None) or os.fspath(value)  # jsonargparse's, as it was typed
+    return value
 
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, enum.Enum):
+        return {"name": value.name, "value": value.value}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
+
+
+def _of(value: Any) -> bytes:
+    value = _as_plain(value)
     if isinstance(value, Tensor):
         return _of_tensor(value)
-    if isinstance(value, enum.Enum):
-        return _of(value.value)
-    if value is None or isinstance(value, bool | torch.dtype | torch.device | datetime.date):
+    if (fields := _fields(value)) is not None:  # the class may be all that tells two choices apart
+        return _hash("object", _of(type(value).__name__), _of(fields))
+    if value is None or isinstance(value, bool | torch.dtype | torch.device | datetime.date | datetime.timedelta):
         return _hash(str(value))
     if isinstance(value, int):
         return _hash("int", hex(value).encode())
     if isinstance(value, float):
         return _hash("float", value.hex().encode())
-    if isinstance(value, str | PurePath):
-        return _hash("str", (value if isinstance(value, str) else value.as_posix()).encode(errors="surrogatepass"))
+    if isinstance(value, str):
+        return _hash("str", value.encode(errors="surrogatepass"))
     if isinstance(value, bytes | bytearray):
         return _hash("bytes", value)
     if isinstance(value, Mapping):
@@ -68,8 +85,9 @@ def _of(value: Any) -> bytes:
 def digest(obj: Any) -> str:
     """A fingerprint of nested plain data, such as a config: the same in every process and for any dict order.
 
-    It also takes sets, paths, enums, dataclasses, parsed arguments, arrays and tensors. A tuple counts as
-    a list, as it would after a trip through YAML; 1, 1.0 and True all differ.
+    A tuple counts as a list, a path as a string, parsed arguments as a dict and a NumPy scalar as Python's, as
+    they would after a trip through YAML; 1, 1.0 and True all differ. It also takes sets, dates, arrays and
+    tensors. Of a dataclass, a named tuple or an enum, the class's name counts too.
 
     >>> digest({"lr": 0.1, "sizes": (1, 2)}) == digest({"sizes": [1, 2], "lr": 0.1})
     True
@@ -88,4 +106,6 @@ def tensor_digest(tensors: Tensor | Iterable[Tensor] | Mapping[str, Any] | nn.Mo
     """
     if isinstance(tensors, nn.Module):
         return digest(tensors.state_dict())
+    if isinstance(tensors, str | bytes) or not isinstance(tensors, Tensor | Iterable):
+        raise TypeError(f"`tensor_digest` takes tensors, got a {type(tensors).__name__}. For a file, load it first.")
     return digest(list(tensors) if isinstance(tensors, Iterator | ValuesView) else tensors)

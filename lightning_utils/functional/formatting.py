@@ -9,7 +9,8 @@ from lightning_utils._arguments import whole_number
 def sigfig(value: SupportsFloat, digits: int = 3, width: int = 5) -> str:
     """Write `value` with `digits` significant digits: in `width` characters where it fits, else scientifically.
 
-    A minus sign comes on top of the width, so that a number and its negative look alike.
+    Zeros fill the width, so those after the first `digits` say nothing of the value. A minus sign comes on top
+    of the width, so that a number and its negative look alike.
 
     >>> [sigfig(1.234 * 10**power) for power in range(-2, 6)]
     ['1.23e-02', '0.123', '1.230', '12.30', '123.0', '1230.', '12300', '1.23e+05']

@@ -36,6 +36,8 @@ def int_histogram(
     length = max(high + 1, whole_number("min_length", min_length, 0))
     if out is None:
         return torch.bincount(flat, minlength=length)
+    if not isinstance(out, Tensor):
+        raise TypeError(f"`out` must be a tensor, got a {type(out).__name__}. Wrap an array by `torch.from_numpy`.")
     if out.dtype != torch.int64 or out.ndim != 1 or len(out) < length:
         raise ValueError(f"`out` must be {length} or more `int64` counts, got {out.dtype} of shape {tuple(out.shape)}.")
     return out.add_(torch.bincount(flat, minlength=len(out)).to(out.device))
@@ -56,6 +58,8 @@ def entropy(weights: Tensor, *, normalize: bool = True) -> Tensor:
     if not ((p >= 0) & p.isfinite()).all():
         raise ValueError("`weights` must be finite and not negative. For logits, take `softmax` first.")
     if normalize:
+        # Only weights whose sum would overflow are scaled first, so that no others are rounded twice.
+        p = p * torch.where(p.sum(-1, keepdim=True).isinf(), 2.0**-64, 1.0)
         total = p.sum(-1, keepdim=True)
         p = p / torch.where(total > 0, total, 1)
     # The logarithm never sees a zero: masking its result instead would leave NaN in the gradient.

@@ -14,7 +14,7 @@ Values = TypeVar("Values", Tensor, np.ndarray)
 
 
 def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
-    return values.detach() if isinstance(values, Tensor) else as_tensor(np.asarray(values))
+    return values.detach() if isinstance(values, Tensor) else as_tensor(np.asanyarray(values))
 
 
 def _widest(values: Tensor) -> torch.dtype:

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader, Subset
 
 from lightning_utils import DigitsDataModule, ETH80DataModule, TensorDataModule
 from lightning_utils.data import TransformedTensorDataset, select_indices, show_batch, split_indices
@@ -133,3 +134,11 @@ def test_a_class_subset_holds_out_what_the_whole_dataset_does():
     whole, subset = DigitsDataModule(), DigitsDataModule(classes=[3, 5, 8])
     for split in ("dataset_train", "dataset_val", "dataset_test"):
         assert set(getattr(subset, split).rows) < set(getattr(whole, split).rows)
+
+
+def test_show_batch_undoes_the_normalization_behind_a_subset():
+    def drawn(**options):
+        dataset = Subset(Subset(DigitsDataModule(**options).dataset_test, [4, 7]), [1])
+        return show_batch(DataLoader(dataset)).axes[0].images[0].get_array()
+
+    np.testing.assert_allclose(drawn(normalize=True), drawn(), atol=1e-6)

@@ -1,9 +1,14 @@
 import argparse
 import collections
+import dataclasses
+import enum
 import math
 import random
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
+import jsonargparse
 import numpy as np
 import pytest
 import scipy.stats
@@ -87,6 +92,7 @@ def test_entropy():
     for edge in (weights, torch.zeros(3), torch.tensor([1e-44, 1.0])):
         assert torch.autograd.grad(entropy(edge.requires_grad_()).sum(), edge)[0].isfinite().all()
     assert entropy(torch.zeros(3)) == 0
+    assert entropy(torch.full((4,), 3e38)) == 2
     assert torch.autograd.gradcheck(entropy, (torch.rand(5, dtype=torch.float64).requires_grad_(),))
 
 
@@ -96,6 +102,7 @@ def test_gather_md(dim, shape):
     source, query = torch.randn(3, 4, 5), torch.randint(3, shape)
     expected = torch.from_numpy(np.take(np.moveaxis(source.numpy(), dim, -1), query.numpy(), axis=-1))
     assert_identical(gather_md(source, dim, query.byte()), expected)
+    assert_identical(gather_md(source, dim, query.numpy()), expected)
     if dim == 1:
         assert_identical(torch.compile(gather_md, backend="aot_eager", fullgraph=True)(source, dim, query), expected)
 
@@ -154,6 +161,24 @@ def test_digest():
     assert digest(argparse.Namespace(a=np.float64(0.5), b=Path("x"))) == digest({"b": "x", "a": 0.5})
 
 
+def test_digest_tells_choices_apart_by_their_class():
+    adam, sgd = (dataclasses.make_dataclass(name, ["lr"]) for name in ("Adam", "SGD"))
+    one, other = (collections.namedtuple("Options", fields) for fields in ("lr decay", "decay lr"))
+    members = [enum.Enum("Choice", name)[name] for name in ("ADAM", "LION")]
+    values = [adam(1), sgd(1), {"lr": 1}, one(1, 2), other(1, 2), (1, 2), *members, 1, timedelta(1), timedelta(2)]
+    assert len(set(map(digest, values))) == len(values)
+    assert digest(one(lr=1, decay=2)) == digest(other(lr=1, decay=2))
+
+
+def test_digest_of_a_parsed_config():
+    parser = jsonargparse.ArgumentParser()
+    parser.add_argument("--config", action="config")
+    parser.add_argument("--data.items", type=int)
+    Path("c.yaml").write_text("data: {items: 3}")
+    expected = digest({"config": ["c.yaml"], "data": SimpleNamespace(items=3)})
+    assert digest(parser.parse_args(["--config", "c.yaml"])) == expected
+
+
 def test_digests_are_the_same_in_every_process_and_release():
     assert (
         digest({"set": {"a", "b", "c"}, "lr": 0.1, "n": [1, None, True]})
@@ -206,6 +231,9 @@ def test_sigfig():
         (lambda: entropy(torch.tensor([-1.0, 2.0])), "negative"),
         (lambda: gather_md(torch.zeros(3), 0, torch.tensor([True])), "integer"),
         (lambda: digest({"f": print}), "no stable digest"),
+        (lambda: tensor_digest("model.pt"), "load it first"),
+        (lambda: int_histogram(np.ma.array([1, 2], mask=[0, 1])), "mask"),
+        (lambda: int_histogram(torch.tensor([1]), out=np.zeros(2, np.int64)), "from_numpy"),
     ],
 )
 def test_bad_input(call, message):
