@@ -59,17 +59,18 @@ def binarize(weight: Tensor, *, scale: bool = True, transposed: bool = False, gr
         )
     filters = Filters(transposed, groups)
     real = filters.view(weight.detach())
-    if not scale:
-        return filters.unview(_signed_(real.clone(), real.new_ones(())))
     magnitude, dims = real.abs(), filters.dims(real)
+    if not scale:
+        return filters.unview(_signed_(magnitude, real, real.new_ones(())))
     # The rounded mean of equal numbers need not equal them; the clamp makes it so.
     low, high = magnitude.amin(dims, keepdim=True), magnitude.amax(dims, keepdim=True)
-    return filters.unview(_signed_(real.clone(), magnitude.mean(dims, keepdim=True).clamp(low, high)))
+    return filters.unview(_signed_(magnitude, real, magnitude.mean(dims, keepdim=True).clamp(low, high)))
 
 
-def _signed_(real: Tensor, alpha: Tensor) -> Tensor:
+def _signed_(magnitude: Tensor, real: Tensor, alpha: Tensor) -> Tensor:
+    """Turn `magnitude`, which is `abs(real)`, into `sign(real) * alpha` in place."""
     # Comparing in floating point is several times as fast on the CPU as a mask and `torch.where`.
-    return real.ge_(0).sub_(0.5).mul_(2 * alpha)
+    return magnitude.eq_(real).sub_(0.5).mul_(alpha + alpha)
 
 
 def find_filters(weight: Tensor) -> Filters | None:
@@ -143,9 +144,9 @@ class _Binarize(torch.autograd.Function):
 
     @staticmethod
     def forward(real: Tensor, rule: Rule, centred: bool) -> tuple[Tensor, Tensor]:
-        scratch = real.abs()
-        alpha = scratch.mean(rule.filters.dims(real), keepdim=True) if rule.scale else real.new_ones(())
-        return _signed_(scratch.copy_(real), alpha), alpha
+        magnitude = real.abs()
+        alpha = magnitude.mean(rule.filters.dims(real), keepdim=True) if rule.scale else real.new_ones(())
+        return _signed_(magnitude, real, alpha), alpha
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Rule, bool], output: tuple[Tensor, Tensor]) -> None:
@@ -163,11 +164,9 @@ class _Binarize(torch.autograd.Function):
             return grad, None, None
         n = real.numel() // alpha.numel()
         c = 1 - 1 / real.shape[1] if ctx.centred else 1.0
-        if rule.gradient == "normalized":
-            inside, everywhere = torch.ones_like(alpha), torch.where(alpha > 0, 1 / (n * alpha), 0)
-        else:
-            size = 1 if rule.gradient == "xnor" else n
-            inside, everywhere = size * alpha, torch.full_like(alpha, size / n)
         # Memory traffic is the whole cost, and this operator gives `grad * [abs(real) < 1]` in one pass.
         masked = torch.ops.aten.hardtanh_backward(grad, real, -1, 1)
-        return masked.mul_(c * inside).addcmul_(grad, c * everywhere), None, None
+        if rule.gradient == "normalized":
+            return masked.mul_(c).addcmul_(grad, alpha.reciprocal().nan_to_num_(posinf=0), value=c / n), None, None
+        size = c if rule.gradient == "xnor" else c * n
+        return masked.mul_(size * alpha).add_(grad, alpha=size / n), None, None
