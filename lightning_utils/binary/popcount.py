@@ -79,14 +79,11 @@ class PopcountLayer(nn.Module):
         self._tap_sums = inputs - 2 * negative.sum(2)
         bits = np.packbits(np.pad(negative, [(0, 0), (0, 0), (0, -inputs % 32)]), axis=2, bitorder="little")
         words = np.ascontiguousarray(bits).view(np.uint32).reshape(outputs, -1)
-        words = np.pad(words, [(0, -outputs % kernels.LANES), (0, -words.shape[1] % kernels.ROUND)])
+        words = np.pad(words, [(0, 0), (0, -words.shape[1] % kernels.ROUND)])
         words[:, 1::2] ^= words[:, ::2]
         # Torch aligns its memory to a cache line, so that no vector straddles two.
-        self._weights = (
-            torch.from_numpy(words.view(np.int32))
-            .unflatten(0, (-1, kernels.LANES))
-            .mT.clone(memory_format=torch.contiguous_format)
-        )
+        self._weights = torch.tensor(_in_blocks(words.view(np.int32)))
+        self._affine = _in_blocks(np.stack([self._alpha, self._bias], 1))
         self._plans: dict[tuple[int, int], tuple[Any, ...]] = {}
 
     def get_extra_state(self) -> Any:
@@ -129,9 +126,7 @@ class PopcountLayer(nn.Module):
         # NumPy asks for huge pages, which spares a large result thousands of page faults.
         flat = np.empty((images, len(sources), self.shape[0]), np.float32)
         packed = bits.reshape(images, height * width, depth)
-        kernels.convolve(
-            packed, self._weights.numpy(), sources, border, baseline, self._alpha, self._bias, flat, threads
-        )
+        kernels.convolve(packed, self._weights.numpy(), sources, border, baseline, self._affine, flat, threads)
         return torch.from_numpy(flat.reshape(images, *size, self.shape[0]))
 
     def _plan(self, height: int, width: int) -> tuple[Any, ...]:
@@ -154,10 +149,9 @@ class PopcountLayer(nn.Module):
             size[0] * size[1], window[0] * window[1], -1
         )
         patterns, border = np.unique((sources < 0).reshape(-1, sources.shape[2]), axis=0, return_inverse=True)
-        baseline = sources.shape[2] * self.shape[1] - patterns.astype(np.int64) @ self._tap_sums.T
-        return size, *(
-            np.ascontiguousarray(table, np.int32) for table in (sources, border.reshape(sources.shape[:2]), baseline)
-        )
+        baseline = sources.shape[2] * self.shape[1] - self._tap_sums @ patterns.astype(np.int64).T
+        tables = sources, border.reshape(sources.shape[:2]), _in_blocks(baseline)
+        return size, *(np.ascontiguousarray(table, np.int32) for table in tables)
 
     def _in_float(self, x: Tensor) -> Tensor:
         outputs, inputs, height, width = self.shape
@@ -169,6 +163,13 @@ class PopcountLayer(nn.Module):
         x = functional.pad(x, self.padding) if self.padding_mode == "zeros" else x
         result = functional.conv2d(x, weight, torch.from_numpy(self._bias), self.stride, 0, self.dilation)
         return result if self.pool is None else functional.max_pool2d(result, self.pool[0], ceil_mode=self.pool[1])
+
+
+def _in_blocks(table: np.ndarray) -> np.ndarray:
+    """From (channels, n) to (blocks, n, LANES), filled up with zeros."""
+    lanes = load_kernels().LANES
+    padded = np.pad(table, [(0, -len(table) % lanes), (0, 0)])
+    return np.ascontiguousarray(padded.reshape(-1, lanes, table.shape[1]).swapaxes(1, 2))
 
 
 def _padding(layer: nn.Conv2d) -> list[int]:

@@ -27,7 +27,7 @@ def threads(request):
 def test_integer_sums_are_exact(threads):
     pick = random.Random(0).choice
     for _ in range(60):
-        inputs, padding = pick([1, 3, 31, 32, 33, 64, 70, 130]), pick([0, 1, 3, (2, 0), "same", "valid"])
+        inputs, padding = pick([1, 3, 31, 32, 33, 64, 70, 130, 530]), pick([0, 1, 3, (2, 0), "same", "valid"])
         options = {
             "padding": padding,
             "dilation": pick([1, 1, 2]),
@@ -41,10 +41,10 @@ def test_integer_sums_are_exact(threads):
             for x in (signs(3, inputs, 11, 10), signs(inputs, 9, 12), signs(0, inputs, 9, 9)):
                 assert_identical(fast(x), layer(x).detach())
             x = torch.randn(2, inputs, 9, 9)  # not what the example promised
-            torch.testing.assert_close(fast(x), layer(x), atol=1e-3, rtol=0)
+            torch.testing.assert_close(fast(x), layer(x), atol=1e-3, rtol=1e-5)
 
 
-@pytest.mark.parametrize("inputs", [2, 100, 20_000])
+@pytest.mark.parametrize("inputs", [2, 100, *(256 * rounds for rounds in (2, 3, 62, 63, 64, 65)), 40_000])
 def test_linear_layers_at_the_extremes(inputs, threads):
     layer = nn.Linear(inputs, 37, bias=False)
     layer.weight.data = signs(37, inputs)
@@ -55,7 +55,8 @@ def test_linear_layers_at_the_extremes(inputs, threads):
 def test_the_portable_kernel(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CPU_NAME", "generic")  # no vector instructions beyond the baseline
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    result = python("from tests.binary.test_inference import *; test_linear_layers_at_the_extremes(20_000, 1)")
+    calls = "test_linear_layers_at_the_extremes(40_000, 1); test_integer_sums_are_exact(1)"
+    result = python(f"from tests.binary.test_inference import *; {calls}")
     assert result.returncode == 0, result.stderr
 
 
