@@ -122,9 +122,11 @@ def build(count: int, scratch: Path, unpack: bool) -> None:
     before, cold = sum(os.times()[:4]), first_batch()
     cores = (sum(os.times()[:4]) - before) / cold
     finished.set()
+    fastest, _, median, _, slowest = sorted(first_batch() for _ in range(5))
     print(
         f"{count:,} images, {'unpacked' if unpack else 'zipped'}: built in {cold:.1f} s on {cores:.1f} cores with "
-        f"{(max(levels) - levels[0]) / 1e6:.0f} MB; warm, the first batch takes {first_batch():.2f} s",
+        f"{(max(levels) - levels[0]) / 1e6:.0f} MB; "
+        f"warm, the first batch takes {median:.2f} s ({fastest:.2f} to {slowest:.2f})",
         flush=True,
     )
 

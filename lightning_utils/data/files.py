@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -89,39 +89,47 @@ class Folder(Files):
         self.entries = entries
 
     @cached_property
-    def _stats(self) -> dict[str, tuple[int, int]]:
-        stats: dict[str, tuple[int, int]] = {}
+    def _listings(self) -> dict[str, tuple[list[str], array]]:
+        """For each folder: its files, and the size and time of each in turn. Every start pays for this."""
+        listings: dict[str, tuple[list[str], array]] = {}
 
         def walk(prefix: str, parents: tuple[str, ...]) -> None:
-            folder = os.path.realpath(self.root / prefix)
+            folder = os.path.realpath(os.path.join(self.root, prefix))
             if folder in parents:  # a link to a folder above
                 return
             with os.scandir(folder) as found:
-                for entry in found:
-                    if is_stray(entry.name) or not (prefix or entry.name in wanted):
-                        continue
-                    if entry.is_dir():
-                        walk(f"{prefix}{entry.name}/", (*parents, folder))
-                    elif entry.is_file() or is_image(entry.name):  # a dead link matters only if it was an image
-                        stat = entry.stat()
-                        stats[prefix + entry.name] = stat.st_size, stat.st_mtime_ns
+                entries = sorted(found, key=attrgetter("name"))
+            names, numbers = listings.setdefault(prefix, ([], array("q")))
+            for entry in entries:
+                if is_stray(name := entry.name) or not (prefix or name in wanted):
+                    continue
+                if entry.is_file() or (is_image(name) and not entry.is_dir()):  # a dead link matters if it was an image
+                    stat = entry.stat()
+                    names.append(name)
+                    numbers.extend((stat.st_size, stat.st_mtime_ns))
+                elif entry.is_dir():
+                    walk(f"{prefix}{name}/", (*parents, folder))
 
         wanted = set(self.entries)
         walk("", ())
-        return stats
+        return listings
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return {name: size for name, (size, _) in self._stats.items()}
+        return {
+            prefix + name: size
+            for prefix, (names, numbers) in self._listings.items()
+            for name, size in zip(names, numbers[::2], strict=True)
+        }
 
     def signature(self) -> str:
-        names = sorted(self._stats)
-        digest = hashlib.sha256(os.fsencode("\0".join(names)))
-        digest.update(array("q", chain.from_iterable(map(self._stats.__getitem__, names))))
+        digest = hashlib.sha256()
+        for prefix, (names, numbers) in self._listings.items():
+            digest.update(os.fsencode("\0".join([prefix, *names])) + numbers.tobytes())
         return digest.hexdigest()
 
     def top_files(self) -> list[Path]:
-        return [self.root / entry for entry in self.entries if entry in self._stats]
+        return [self.root / name for name in self._listings[""][0]]
 
     def _contents(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         for name in names:
