@@ -47,7 +47,7 @@ def test_mnist(ours, samples, recwarn):
 
 @pytest.mark.parametrize("number", [10, 100])
 def test_cifar(ours, samples, number, monkeypatch):
-    shutil.unpack_archive(samples / f"cifar-{number}-python.tar.gz")
+    shutil.unpack_archive(samples / f"cifar-{number}-python.tar.gz", filter="data")
     monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
     theirs = [getattr(datasets, f"CIFAR{number}")(".", train, TO_TENSOR) for train in (True, False)]
     data = ours(getattr(lu, f"CIFAR{number}DataModule"))
@@ -84,7 +84,7 @@ def test_tiny_imagenet(ours, samples):
 
 @pytest.mark.parametrize("grayscale", [False, True])
 def test_eth80(ours, samples, grayscale):
-    shutil.unpack_archive(samples / "eth80-cropped256.tgz")
+    shutil.unpack_archive(samples / "eth80-cropped256.tgz", filter="data")
     transform = transforms.Compose([transforms.Resize(64), *[transforms.Grayscale()] * grayscale, TO_TENSOR])
     theirs = datasets.ImageFolder(
         "eth80-cropped256", transform, is_valid_file=lambda path: path.endswith(".png") and "maps" not in path
