@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lightning_utils.binary import BinaryActivation, accelerate, binarized
-from lightning_utils.binary.popcount import PopcountLayer
+from lightning_utils.binary.inference.layers import PopcountLayer
 from lightning_utils.models import XNORNet
 from tests.helpers import assert_identical, python, small_net, snapshot
 

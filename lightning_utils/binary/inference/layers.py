@@ -16,7 +16,7 @@ from lightning_utils._requirements import import_extra
 def load_kernels() -> ModuleType:
     """Import the kernels, or say how to install what they need."""
     import_extra("numba", "fast")
-    from lightning_utils.binary import kernels
+    from lightning_utils.binary.inference import kernels
 
     return kernels
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_utils._requirements import import_extra
 from lightning_utils.binary.activation import BinaryActivation
-from lightning_utils.binary.popcount import PopcountLayer, pair
+from lightning_utils.binary.inference.layers import PopcountLayer, pair
 from lightning_utils.binary.probe import Usage, probe, run
 from lightning_utils.binary.rule import Filters, find_filters
 from lightning_utils.binary.selection import weight_of, weighted_layers

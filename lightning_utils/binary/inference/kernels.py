@@ -8,7 +8,7 @@ same word of LANES output channels.
 import numpy as np
 from numba import njit, prange
 
-from lightning_utils.binary.vectors import LANES, ROUND, copy_words, pack_word, write_pooled
+from lightning_utils.binary.inference.vectors import LANES, ROUND, copy_words, pack_word, write_pooled
 
 _TILE = 32  # output pixels whose patches are gathered together, to reuse a block of weights in the cache
 

@@ -1,0 +1,1 @@
+"""Run fully binary layers by XNOR and popcount."""
