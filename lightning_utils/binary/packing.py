@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from lightning_utils.binary.rule import Filters, find_filters
 from lightning_utils.checkpoints.atomic import atomic_write
-from lightning_utils.checkpoints.versions import check_version
+from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.weights import load_state
 
 FORMAT = "lightning_utils.packed"
-VERSION = 1
+PACKED = Format("The packed file")
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -50,9 +50,9 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
             "There are no binary weights to pack. Train with BinarizeWeights first; with `keep_real=True`, "
             "call `save_packed` inside `with binarized(model):`."
         )
-    metadata = {"format": FORMAT, "version": str(VERSION), "packed": json.dumps(packed), "crc32": _checksum(tensors)}
+    metadata = PACKED.stamp({"format": FORMAT, "packed": json.dumps(packed), "crc32": _checksum(tensors)})
     with atomic_write(os.path.expanduser(path)) as file:
-        file.write(save(tensors, metadata))
+        file.write(save(tensors, {name: str(value) for name, value in metadata.items()}))
 
 
 def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -91,7 +91,7 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
         ) from error
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but was not written by `save_packed`.")
-    check_version(path, metadata.get("version"), str(VERSION))
+    metadata = PACKED.read(metadata, path)
     try:
         if metadata["crc32"] != _checksum(tensors):
             raise ValueError("its checksum differs")

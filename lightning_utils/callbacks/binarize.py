@@ -20,10 +20,10 @@ from lightning_utils.binary.latent import LatentWeights, rules_by_key
 from lightning_utils.binary.rule import Filters, GradientRule, Rule, find_filters
 from lightning_utils.binary.selection import NothingSelected, as_patterns, binary_layers, weight_of, weighted_layers
 from lightning_utils.callbacks.module_hook import ModuleHook
-from lightning_utils.checkpoints.versions import check_version
+from lightning_utils.checkpoints.formats import Format
 
 STATE_KEY = "binarize_weights"
-STATE_VERSION = 1
+STATE = Format("The checkpoint's BinarizeWeights state")
 
 
 class BinarizeWeights(Callback):
@@ -237,7 +237,7 @@ class BinarizeWeights(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """A token, by which Lightning warns whoever loads the checkpoint without this callback."""
-        return {"version": STATE_VERSION}
+        return {"version": STATE.version}
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Cover saves that come after the run: `trainer.save_checkpoint`, and those on an exception."""
@@ -255,7 +255,7 @@ class BinarizeWeights(Callback):
         kept = not self._owes_binary and self._latent.belong_to(state)
         latent = self._latent if kept else LatentWeights(state, self._binary_rules(model))
         checkpoint[STATE_KEY] = {
-            "version": STATE_VERSION,
+            "version": STATE.version,
             "options": {**self._selection_options, **self._rule_options},
             "keep_real": self.keep_real,
             "selected": list(self._selected),
@@ -271,7 +271,7 @@ class BinarizeWeights(Callback):
             if fitting:
                 self._centring = Centring()
             return
-        check_version("The checkpoint's BinarizeWeights state", saved.get("version"), STATE_VERSION)
+        saved = STATE.read(saved)
         options = {**self._selection_options, **self._rule_options}
         if changed := {name: value for name, value in saved["options"].items() if options[name] != value}:
             rank_zero_warn(

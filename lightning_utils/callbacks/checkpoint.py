@@ -23,11 +23,11 @@ from lightning_utils.callbacks.checkpoint_io import (
     on_rank_zero,
 )
 from lightning_utils.checkpoints.atomic import remove_partials
+from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.path import CheckpointPath, local_path
-from lightning_utils.checkpoints.versions import check_version
 from lightning_utils.checkpoints.weights import read_checkpoint
 
-STATE_VERSION = 1
+STATE = Format("The checkpoint's TemplateCheckpoint state")
 
 
 class TemplateCheckpoint(ExtensibleCheckpoint):
@@ -292,14 +292,14 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
     # State
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "version": STATE_VERSION, "saved": list(self._saved)}
+        return STATE.stamp({**super().state_dict(), "saved": list(self._saved)})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._resumed_from = str(trainer.ckpt_path)
         self._evaluating = trainer.state.fn != "fit"
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version("The checkpoint's TemplateCheckpoint state", state_dict.get("version"), STATE_VERSION)
+        state_dict = STATE.read(state_dict)
         if self._evaluating:  # evaluating an early file must not make the callback forget the later ones
             return
         folder = self._files.folder

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._requirements import MIXED_IMPORTS, refuse_mixed_imports
-from lightning_utils.checkpoints.versions import check_version
+from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.augment import Augmentation
 from lightning_utils.data.dataset import BatchedSplit, ImageSplit, Statistics, find_normalization
 from lightning_utils.data.facts import Facts
@@ -29,7 +29,7 @@ from lightning_utils.models.normalize import normalizes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STATE_VERSION = 1
+STATE = Format("The checkpoint's DataModule state")
 
 
 @dataclass(eq=False, repr=False)
@@ -273,10 +273,10 @@ class ImageDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         trained_on = self._trained_on and dict(vars(self._trained_on))
-        return {"version": STATE_VERSION, "run_seed": self._run_seed, "trained_on": trained_on}
+        return STATE.stamp({"run_seed": self._run_seed, "trained_on": trained_on})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(f"The checkpoint's {type(self).__name__} state", state_dict.get("version"), STATE_VERSION)
+        state_dict = STATE.read(state_dict, f"The checkpoint's {type(self).__name__} state")
         if state_dict["run_seed"] is not None:
             self._run_seed = state_dict["run_seed"]
         if state_dict["trained_on"] is not None:

@@ -9,11 +9,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from lightning_utils.checkpoints.versions import check_version
+from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.dataset import BatchedSplit, ImageSplit, already_batched
 from lightning_utils.data.samplers import EpochSampler, ExactSampler, RankEpochSampler
 
-STATE_VERSION = 1
+STATE = Format("The checkpoint's loader state")
 
 
 class TrainLoader(DataLoader):
@@ -58,16 +58,12 @@ class TrainLoader(DataLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, for a Trainer that was given the loader and not the DataModule."""
-        return {
-            "version": STATE_VERSION,
-            "seed": getattr(self.sampler, "run_seed", None),
-            "position": list(self._position),
-        }
+        return STATE.stamp({"seed": getattr(self.sampler, "run_seed", None), "position": list(self._position)})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "version" not in state:  # the checkpoint is from a run on another kind of loader
             return
-        check_version("The checkpoint's loader state", state.get("version"), STATE_VERSION)
+        state = STATE.read(state)
         if isinstance(self.sampler, EpochSampler):
             self.sampler.run_seed = state["seed"]
             self._resume_at = (state["position"][0], state["position"][1])
