@@ -18,8 +18,11 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 from torchmetrics import MetricCollection
 
 from lightning_utils._arguments import real_number, whole_number
+from lightning_utils._progress import run_progress
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
+from lightning_utils.binary.bop import ModelParameters
+from lightning_utils.binary.helpers import binary_parameter_groups
 from lightning_utils.metrics.loss import MeanLoss
 from lightning_utils.metrics.topk import TopKAccuracy
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
@@ -54,7 +57,11 @@ class ImageClassifier(LightningModule):
         label_smoothing: The share of the training target that is spread over all classes.
         attack: Train on the images that this attack returns.
         attack_warmup_epochs: Raise the attack's budget linearly from zero over this many epochs.
+        binary_group: Give the binary weights an optimizer group with these options, such as `{"weight_decay": 0.0}`.
+            The options that it leaves out are the optimizer's.
     """
+
+    _binary_group: dict[str, Any] | None = None  # also for a module that 0.1 pickled
 
     def __init__(
         self,
@@ -69,6 +76,7 @@ class ImageClassifier(LightningModule):
         label_smoothing: float = 0.0,
         attack: Attack | Callable | None = None,
         attack_warmup_epochs: float = 0.0,
+        binary_group: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         if (mean is None) != (std is None):
@@ -91,6 +99,9 @@ class ImageClassifier(LightningModule):
         self.label_smoothing = label_smoothing = real_number("label_smoothing", label_smoothing, 1)
         self.attack_warmup_epochs = attack_warmup_epochs = real_number("attack_warmup_epochs", attack_warmup_epochs)
         self.attack = attack
+        if binary_group is not None:
+            binary_group = {name: x.tolist() if isinstance(x, np.generic) else x for name, x in binary_group.items()}
+        self._binary_group = binary_group
         self._make_optimizer, self._lr_scheduler, self._lr_interval = optimizer, lr_scheduler, lr_interval
         self.save_hyperparameters(ignore=_not_to_save(inspect.currentframe()))
         if "_instantiator" in self.hparams:  # LightningCLI describes those objects in plain dicts
@@ -160,7 +171,7 @@ class ImageClassifier(LightningModule):
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def configure_optimizers(self) -> Any:
-        optimizer, make = self._make_optimizer(self.parameters()), self._lr_scheduler
+        optimizer, make = self._optimizer(), self._lr_scheduler
         if make is None:
             return optimizer
         if isinstance(make, Schedule):
@@ -181,19 +192,26 @@ class ImageClassifier(LightningModule):
             "lr_scheduler": {"scheduler": scheduler, "interval": interval, "monitor": monitor},
         }
 
+    def _optimizer(self) -> Optimizer:
+        if self._binary_group is None:
+            return self._make_optimizer(ModelParameters(self))
+        real, binary = binary_parameter_groups(self)
+        optimizer = self._make_optimizer([real, {**self._binary_group, "params": binary["params"], "binary": True}])
+        # A group takes any key, and the optimizer would ignore one that it does not know.
+        if unknown := self._binary_group.keys() - optimizer.defaults.keys():
+            raise ValueError(
+                f"`binary_group` has {sorted(unknown)}, but the options of {type(optimizer).__name__} are "
+                f"{sorted(optimizer.defaults)}."
+            )
+        return optimizer
+
     def _next_factor(self, schedule: Schedule, steps_taken: int) -> float:
         """The factor at the middle of the next step, so that neither the first nor the last has rate 0."""
         trainer = self.trainer
-        middle = trainer.global_step + 0.5
         if not steps_taken:
-            return schedule.factor(min(middle / self._total_steps(), 1.0))
-        # From the Trainer's position, since callbacks may change the batch size or the accumulation on the way.
-        progress = middle / trainer.max_steps if trainer.max_steps > 0 else 0.0
-        if trainer.max_epochs is not None and trainer.max_epochs > 0 and trainer.num_training_batches < math.inf:
-            each = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-            done = trainer.current_epoch * each + trainer.fit_loop.batch_idx // trainer.accumulate_grad_batches + 1
-            progress = max(progress, (done + 0.5) / (each * trainer.max_epochs))
-        return schedule.factor(min(progress, 1.0))
+            return schedule.factor(min((trainer.global_step + 0.5) / self._total_steps(), 1.0))
+        steps_in_epoch = trainer.fit_loop.batch_idx // trainer.accumulate_grad_batches + 1
+        return schedule.factor(run_progress(trainer, steps_in_epoch, ahead=0.5) or 0.0)
 
     def _total_steps(self) -> int:
         total = self.trainer.estimated_stepping_batches

@@ -117,7 +117,7 @@ class _CLI(LightningCLI):
 
 
 def _export(args: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser("lightning-utils export", description="Write binary weights at one bit each.")
+    parser = argparse.ArgumentParser("lightning-utils export", description="Pack binary and ternary weights.")
     parser.add_argument("checkpoint", help="a checkpoint of a run with BinarizeWeights, or a state dict")
     parser.add_argument("file", help="the safetensors file to write, for `load_packed`")
     options = parser.parse_args(args)
@@ -125,13 +125,14 @@ def _export(args: Sequence[str]) -> None:
         if os.path.exists(options.file) and os.path.samefile(options.checkpoint, options.file):
             raise ValueError("The packed file would replace the checkpoint, and its real weights. Choose another name.")
         state = read_state_dict(options.checkpoint)
-        pack_state(state, options.file)
+        report = pack_state(state, options.file)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
     weights, packed = sum(tensor.nbytes for tensor in state.values()), os.path.getsize(options.file)
     whole = fsspec.core.url_to_fs(options.checkpoint)[0].size(options.checkpoint)
     print(f"{options.checkpoint}: {whole:,} bytes, of which {weights:,} are the float state dict")
     print(f"{options.file}: {packed:,} bytes, {weights / packed:.1f}x smaller than that state dict")
+    print(report)
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -140,6 +141,8 @@ def main(args: Sequence[str] | None = None) -> None:
     if words[:1] == ["export"]:
         _export(words[1:])
         return
+    if "" not in sys.path:
+        sys.path.append("")  # so that a config can name a class in a file in the current folder, as under `python -m`
     with warnings.catch_warnings():
         # Workers would only slow whole-batch loaders down. The other two are Lightning's own to fix.
         warnings.filterwarnings("ignore", ".*does not have many workers")
@@ -156,6 +159,6 @@ def main(args: Sequence[str] | None = None) -> None:
             parser_kwargs={
                 "prog": "lightning-utils",
                 "description": "Train and evaluate image classifiers.",
-                "epilog": "There is also `export CHECKPOINT FILE`, which writes binary weights at one bit each.",
+                "epilog": "There is also `export CHECKPOINT FILE`, which packs binary and ternary weights.",
             },
         )

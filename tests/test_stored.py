@@ -51,7 +51,7 @@ def test_a_config_and_weights_from_the_command_line_of_0_1_still_open(monkeypatc
 )
 def test_a_newer_state_is_refused(owner, find):
     saved = torch.load(STORED / "checkpoint-v1.pt")
-    find(saved)["version"] += 1
+    find(saved)["version"] = 99
     torch.save(saved, "newer.pt")
-    with pytest.raises(ValueError, match=f"{owner} state has format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=f"{owner} state has format version 99.*Upgrade"):
         stored_run(ckpt_path="newer.pt")

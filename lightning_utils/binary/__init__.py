@@ -1,14 +1,37 @@
-"""Binary weights and activations in plain PyTorch: selection, one-bit files and popcount inference."""
+"""Low-bit weights and binary activations in plain PyTorch: quantizers, training, packed files, popcount inference."""
 
+from lightning_utils.binary import pickles_of_0_1
 from lightning_utils.binary.activation import BinaryActivation
+from lightning_utils.binary.bop import Bop
+from lightning_utils.binary.helpers import binarize, binarized, binary_layers, binary_parameter_groups
 from lightning_utils.binary.inference.accelerate import accelerate
 from lightning_utils.binary.packing import load_packed, save_packed
-from lightning_utils.binary.rule import binarize
-from lightning_utils.binary.selection import binarized, binary_layers, binary_parameter_groups
+from lightning_utils.binary.quantizers import (
+    BitNetQuantizer,
+    IRNetQuantizer,
+    LearnedScaleQuantizer,
+    Quantizer,
+    ReCUQuantizer,
+    TernaryQuantizer,
+    XNORQuantizer,
+    straight_through,
+)
 from lightning_utils.binary.summary import binary_summary
+from lightning_utils.binary.training.session import QuantizedTraining
+
+pickles_of_0_1.register_module_names()
 
 __all__ = [
     "BinaryActivation",
+    "BitNetQuantizer",
+    "Bop",
+    "IRNetQuantizer",
+    "LearnedScaleQuantizer",
+    "QuantizedTraining",
+    "Quantizer",
+    "ReCUQuantizer",
+    "TernaryQuantizer",
+    "XNORQuantizer",
     "accelerate",
     "binarize",
     "binarized",
@@ -17,4 +40,5 @@ __all__ = [
     "binary_summary",
     "load_packed",
     "save_packed",
+    "straight_through",
 ]

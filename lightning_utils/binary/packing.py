@@ -1,23 +1,80 @@
-"""Files with one bit for each binary weight. docs/inference.md describes the format."""
+"""Files with one bit for each binary weight, and two for each ternary one. docs/inference.md describes the format."""
 
 import json
 import math
 import os
+import warnings
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_utils.binary.rule import Filters, find_filters
+from lightning_utils.binary.helpers import as_validated
+from lightning_utils.binary.layout import Layout
+from lightning_utils.binary.levels import Levels, find_levels, has_many_levels
+from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.checkpoints.atomic import atomic_write
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.weights import load_state
 
 FORMAT = "lightning_utils.packed"
-PACKED = Format("The packed file")
+PACKED = Format("The packed file", [dict])  # version 2 only adds kinds of entry
+
+
+@dataclass(frozen=True, repr=False)
+class PackingReport:
+    """The keys of the weights that a packed file holds at one bit, at two, and as they are for their many levels."""
+
+    binary: list[str]
+    ternary: list[str]
+    more_levels: list[str]
+
+    def __repr__(self) -> str:
+        kinds = {
+            "Binary, at one bit": self.binary,
+            "Ternary, at two bits": self.ternary,
+            "With more than three levels, stored as they are": self.more_levels,
+        }
+        lines = [f"{kind}: {', '.join(keys)}" for kind, keys in kinds.items() if keys]
+        return "\n".join([*lines, "All else is stored as it is."])
+
+
+def packed_parts(weight: Tensor, levels: Levels) -> dict[str, Tensor]:
+    """What a packed file holds in the place of `weight`, by the suffix of its key."""
+    layout, filters = levels.layout, levels.layout.by_filter(weight)
+
+    def one_bit_each(mask: Tensor) -> Tensor:
+        return torch.from_numpy(np.packbits(layout.as_stored(mask.view(filters.shape)).cpu().numpy(), axis=None))
+
+    rows = filters.flatten(1)
+    parts = {"signs": one_bit_each(rows.signbit() if levels.is_signs else rows == levels.low)}
+    if levels.middle is not None:
+        parts["middle"] = one_bit_each(rows == levels.middle)
+    if levels.is_symmetric:
+        return {**parts, "scales": levels.high.abs().flatten()}
+    return {**parts, "levels": torch.cat([x for x in (levels.low, levels.high, levels.middle) if x is not None], 1)}
+
+
+def _unpack(parts: Mapping[str, Tensor], shape: list[int], transposed: bool, groups: int) -> Tensor:
+    layout, count = Layout(transposed, groups), math.prod(shape)
+
+    def mask(name: str) -> Tensor:
+        if parts[name].shape != (math.ceil(count / 8),):
+            raise ValueError(f"{parts[name].numel()} bytes of {name} do not fit the shape {shape}")
+        return layout.by_filter(torch.from_numpy(np.unpackbits(parts[name].numpy(), count=count)).view(shape)).bool()
+
+    is_low = mask("signs")
+    if "scales" in parts:
+        table = torch.stack([-parts["scales"], parts["scales"], torch.zeros_like(parts["scales"])], 1)
+    else:
+        table = parts["levels"]
+    low, high, *middle = (column.view(len(is_low), *[1] * (len(shape) - 1)) for column in table.unbind(1))
+    filters = torch.where(is_low, low, high)
+    return layout.as_stored(torch.where(mask("middle"), middle[0], filters) if "middle" in parts else filters)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -28,48 +85,57 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
     return str(checksum)
 
 
-def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write a state dict, with its binary weights packed."""
+def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> PackingReport:
+    """Write a state dict, with its binary and ternary weights packed."""
     from safetensors.torch import save
 
-    tensors, packed = {}, {}
+    tensors, packed, report = {}, {}, PackingReport([], [], [])
     for key, value in state.items():
         if not isinstance(value, Tensor):
             raise ValueError(f"A packed file holds only tensors, but {key!r} is a {type(value).__name__}.")
+        if is_sharded(value):
+            raise ValueError(
+                f"{key!r} is sharded over the processes. Save a checkpoint with `save_distributed_checkpoint=False`, "
+                "and pack that with `lightning-utils export`."
+            )
         tensor = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        filters = find_filters(tensor) if key.endswith("weight") else None
-        if filters is None:
+        if (levels := find_levels(tensor) if key.endswith("weight") else None) is None:
             tensors[key] = tensor
+            if key.endswith("weight") and has_many_levels(tensor):
+                report.more_levels.append(key)
             continue
-        viewed = filters.view(tensor)
-        tensors[f"{key}:signs"] = torch.from_numpy(np.packbits(tensor.signbit().numpy(), axis=None))
-        tensors[f"{key}:scales"] = viewed.abs().amax(filters.dims(viewed)).flatten()
-        packed[key] = {"shape": list(tensor.shape), "transposed": filters.transposed, "groups": filters.groups}
-    if not packed:
+        tensors.update({f"{key}:{suffix}": part for suffix, part in packed_parts(tensor, levels).items()})
+        packed[key] = {"shape": list(tensor.shape), **vars(levels.layout)}
+        (report.binary if levels.bits == 1 else report.ternary).append(key)
+    if not packed and not report.more_levels:
         raise ValueError(
-            "There are no binary weights to pack. Train with BinarizeWeights first; with `keep_real=True`, "
-            "call `save_packed` inside `with binarized(model):`."
+            "There are no binary weights to pack. Train with BinarizeWeights first, and past its `start`. With "
+            "`keep_real=True`, call its `bake(model)` before `save_packed`."
         )
     metadata = PACKED.stamp({"format": FORMAT, "packed": json.dumps(packed), "crc32": _checksum(tensors)})
     with atomic_write(os.path.expanduser(path)) as file:
         file.write(save(tensors, {name: str(value) for name, value in metadata.items()}))
+    return report
 
 
-def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Save the state dict of `model` with one bit for each binary weight, and all else as it is.
+def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> PackingReport:
+    """Save the state dict of `model` with one bit for each binary weight, two for a ternary one, and all else as it is.
 
-    The binary layers are found from the weights themselves. The file is written whole or not at all.
+    The levels are found from the weights themselves; during training, from those that are validated. The file is
+    written whole or not at all.
+
+    Returns:
+        A report that prints, with the keys of the `binary` and `ternary` weights, and of those with `more_levels`.
     """
-    pack_state(model.state_dict(), path)
-
-
-def _unpack(signs: Tensor, scales: Tensor, shape: list[int], transposed: bool, groups: int) -> Tensor:
-    if signs.shape != (math.ceil(math.prod(shape) / 8),):
-        raise ValueError(f"{signs.numel()} bytes of signs do not fit the shape {shape}")
-    filters = Filters(transposed, groups)
-    negative = filters.view(torch.from_numpy(np.unpackbits(signs.numpy(), count=math.prod(shape))).view(shape)).bool()
-    alpha = scales.view([1 if dim in filters.dims(negative) else size for dim, size in enumerate(negative.shape)])
-    return filters.unview(torch.where(negative, -alpha, alpha))
+    with as_validated(model):
+        report = pack_state(model.state_dict(), path)
+    if report.more_levels:
+        warnings.warn(
+            f"These weights have more than three levels, so they are stored as they are: "
+            f"{', '.join(report.more_levels)}.",
+            stacklevel=2,
+        )
+    return report
 
 
 def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -95,8 +161,9 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     try:
         if metadata["crc32"] != _checksum(tensors):
             raise ValueError("its checksum differs")
-        for key, layout in json.loads(metadata["packed"]).items():
-            tensors[key] = _unpack(tensors.pop(f"{key}:signs"), tensors.pop(f"{key}:scales"), **layout)
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        for key, described in json.loads(metadata["packed"]).items():
+            suffixes = [name for name in ("signs", "middle", "scales", "levels") if f"{key}:{name}" in tensors]
+            tensors[key] = _unpack({suffix: tensors.pop(f"{key}:{suffix}") for suffix in suffixes}, **described)
+    except (ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged ({error}). Copy or export it again.") from error
     load_state(model, tensors, path)

@@ -1,13 +1,15 @@
 """Watch a model run once, to learn what reaches its layers."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_utils.binary.selection import LAYER_TYPES
+from lightning_utils.binary.layout import is_weighted
 
 
 @dataclass
@@ -17,13 +19,29 @@ class Usage:
     calls: int = 0
     binary_input: bool = True  # every input held only -1 and 1
     input_ndim: int = 0
-    multiply_adds: int = 0
 
 
 def run(model: nn.Module, example_input: Any) -> Any:
     """Call `model` without gradients on a tensor, or on a tuple of arguments."""
     with torch.no_grad():
         return model(*example_input) if isinstance(example_input, tuple) else model(example_input)
+
+
+def is_signs(x: Tensor) -> bool:
+    """Whether `x` holds only -1 and 1."""
+    return bool((x.abs() == 1).all())
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode inside the block, and give each module its own mode back afterwards."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def probe(model: nn.Module, example_input: Any) -> tuple[dict[nn.Module, Usage], Any]:
@@ -34,18 +52,10 @@ def probe(model: nn.Module, example_input: Any) -> tuple[dict[nn.Module, Usage],
         use, x = usage[module], next(iter([*args, *kwargs.values()]), None)
         use.calls += 1
         use.input_ndim = x.ndim if isinstance(x, Tensor) else 0
-        if isinstance(module, LAYER_TYPES) and isinstance(x, Tensor):
-            use.binary_input &= bool((x.abs() == 1).all())
-            # Each output of a layer takes one slice of its weight, and so does each input of a transposed one.
-            values = x if getattr(module, "transposed", False) else output
-            use.multiply_adds += values.numel() * module.weight[0].numel()
+        if is_weighted(module) and isinstance(x, Tensor):
+            use.binary_input &= is_signs(x)
 
-    modes = {module: module.training for module in model.modules()}
-    hooks = [module.register_forward_hook(record, with_kwargs=True) for module in modes]
-    try:
-        return usage, run(model.eval(), example_input)
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, training in modes.items():
-            module.training = training
+    with in_eval_mode(model), ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
+        return usage, run(model, example_input)

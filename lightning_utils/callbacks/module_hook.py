@@ -5,38 +5,35 @@ of the same names do neither.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import LightningModule
 
-Action = Callable[[LightningModule, dict[str, Any]], None]
+from lightning_utils.binary.training.overrides import override
+
+Action = Callable[[dict[str, Any]], None]
 
 
 class ModuleHook:
-    """Stands in for the hook `name` on one module, and runs `before` and `after` around it."""
+    """Runs `before` and `after` around the hook `name` of one module. Modules that 0.1 pickled hold this class."""
 
     def __init__(
         self, module: LightningModule, name: str, *, before: Action | None = None, after: Action | None = None
     ) -> None:
         self.module, self.name, self.before, self.after = module, name, before, after
         self.previous = vars(module).get(name)
-        vars(module)[name] = self
+
+    def installed(self) -> AbstractContextManager[None]:
+        """Stand in for the module's hook inside the block."""
+        return override(self.module, self.name, self)
 
     def __call__(self, checkpoint: dict[str, Any]) -> None:
         if self.before is not None:
-            self.before(self.module, checkpoint)
+            self.before(checkpoint)
         if self.previous is not None:
             self.previous(checkpoint)
         else:
             getattr(type(self.module), self.name)(self.module, checkpoint)
         if self.after is not None:
-            self.after(self.module, checkpoint)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy of the module, such as a weight average, must not drag the callback along.
-        return {**vars(self), "before": None, "after": None}
-
-    def remove(self) -> None:
-        vars(self.module).pop(self.name, None)
-        if self.previous is not None:
-            vars(self.module)[self.name] = self.previous
+            self.after(checkpoint)

@@ -10,16 +10,19 @@ from torch.optim import Optimizer
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._requirements import refuse_mixed_imports
-from lightning_utils.binary.forward import BinaryForward
-from lightning_utils.binary.selection import weight_of
+from lightning_utils.binary.training.distributed import whole
+from lightning_utils.binary.training.running import run_of
+from lightning_utils.binary.training.weight import QuantizedWeight
 
 
 class WeightStatistics(Callback):
-    """Log the size of each weight and of its gradient, and how the signs of binary layers move.
+    """Log the size of each weight and of its gradient, and how the signs of quantized layers move.
 
     The names are `weight_min/`, `weight_max/`, `weight_mean/`, `grad_min/`, `grad_max/` and `grad_mean/`,
-    all of magnitudes, followed by the parameter's name. Binary layers add `sign_flips/`, the share of signs
-    that differ from the previous record, and `at_clamp/`, the share of real weights at -1 or 1.
+    all of magnitudes, followed by the parameter's name. A quantizer's parameters count as `LAYER.quantizer.NAME`.
+    Quantized layers add `sign_flips/`, the share of quantized weights that differ from the previous record in being
+    negative, zero or positive, and `zeros/`, the share that is zero. If their quantizer has a `project_`, they add
+    `at_clamp/`, the share of real weights at or beyond -1 and 1.
 
     Args:
         every_n_steps: Record at every so many optimizer steps, before clipping and after any unscaling.
@@ -27,7 +30,7 @@ class WeightStatistics(Callback):
 
     def __init__(self, every_n_steps: int = 50) -> None:
         self.every_n_steps = whole_number("every_n_steps", every_n_steps)
-        self._signs: dict[Tensor, Tensor] = {}
+        self._signs: dict[QuantizedWeight, Tensor] = {}
         self._record: dict[str, Tensor] = {}
         self._steps: dict[Optimizer, int] = {}
         self._seen: set[Optimizer] = set()
@@ -40,8 +43,7 @@ class WeightStatistics(Callback):
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        binary = [m for m in pl_module.modules() if isinstance(vars(m).get("forward"), BinaryForward)]
-        self._signs = {weight_of(layer): weight_of(layer) < 0 for layer in binary}
+        self._signs = {weight: _signs(weight) for weight in _quantizing(pl_module)}
         # `global_step` counts the steps of all optimizers together, so each has a count of its own.
         self._steps = dict.fromkeys(trainer.optimizers, trainer.global_step // max(len(trainer.optimizers), 1))
 
@@ -57,17 +59,27 @@ class WeightStatistics(Callback):
         # Lightning unscales before this hook, except for fused optimizers, which do that as they step.
         scale = scaler.get_scale() if scaler is not None and optimizer.defaults.get("fused") else 1.0
         stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        for name, weight in pl_module.named_parameters():
+        quantized = {weight.parameter: weight for weight in _quantizing(pl_module)}
+        parameters = dict(pl_module.named_parameters())
+        for each in quantized.values():
+            parameters.update(each.quantizer.named_parameters(f"{each.name}.quantizer"))
+        for name, weight in parameters.items():
             if weight not in stepped or name.rpartition(".")[2].startswith("bias") or not weight.numel():
                 continue
-            self._describe("weight", name, weight)
+            self._describe("weight", name, whole(weight))
             if weight.grad is not None:
-                self._describe("grad", name, weight.grad.to_dense().float() / scale)
-            if weight in self._signs:
-                signs = weight < 0
-                self._record[f"sign_flips/{name}"] = (signs != self._signs[weight]).float().mean()
-                self._record[f"at_clamp/{name}"] = (weight.abs() >= 1).float().mean()
-                self._signs[weight] = signs
+                self._describe("grad", name, whole(weight.grad).to_dense().float() / scale)
+            if weight in quantized:
+                self._describe_levels(name, quantized[weight])
+
+    def _describe_levels(self, name: str, weight: QuantizedWeight) -> None:
+        previous, signs = self._signs.get(weight), _signs(weight)
+        self._signs[weight] = signs
+        if previous is not None:  # there is none at the first record after `start`
+            self._record[f"sign_flips/{name}"] = (signs != previous).float().mean()
+        self._record[f"zeros/{name}"] = (signs == 0).float().mean()
+        if weight.projects:
+            self._record[f"at_clamp/{name}"] = (whole(weight.parameter).abs() >= 1).float().mean()
 
     def _describe(self, kind: str, name: str, values: Tensor) -> None:
         magnitude = values.abs().float()
@@ -87,3 +99,13 @@ class WeightStatistics(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._signs, self._steps = {}, {}
+
+
+def _quantizing(module: LightningModule) -> list[QuantizedWeight]:
+    run = run_of(module)
+    return [] if run is None or run.weights is None else run.weights.quantizing()
+
+
+def _signs(weight: QuantizedWeight) -> Tensor:
+    """The real weights' signs would not do: some methods centre first, and some have a level of zero."""
+    return weight.baked_values().sign().to(torch.int8)

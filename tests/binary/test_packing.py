@@ -60,7 +60,7 @@ def test_no_binary_weights():
         (lambda data: data[:-9], "cut short"),
         (lambda data: b"PK" + data, "no safetensors"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "version 3.*Upgrade"),
         (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "not written by"),
         (lambda data: data, r"wrong shape: 9\.weight"),
     ],

@@ -39,7 +39,7 @@ def test_a_checkpoint_scores_without_the_callback_what_was_logged(weights_only, 
     assert val_loss(Stranger(), BinarizeWeights(), ckpt_path=saver.best_model_path) == logged
     assert val_loss(model) == logged
     state = torch.load(saver.best_model_path, weights_only=True)["binarize_weights"]
-    assert state["version"] == 1
+    assert state["version"] == 2
     assert list(state["real"]) == ["net.2.weight", "net.7.weight"]
 
 

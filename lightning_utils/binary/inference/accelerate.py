@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from lightning_utils._requirements import import_extra
 from lightning_utils.binary.activation import BinaryActivation
 from lightning_utils.binary.inference.layers import PopcountLayer, pair
+from lightning_utils.binary.layout import Layout, weight_of, weighted_layers
+from lightning_utils.binary.levels import find_levels
 from lightning_utils.binary.probe import Usage, probe, run
-from lightning_utils.binary.rule import Filters, find_filters
-from lightning_utils.binary.selection import weight_of, weighted_layers
 
 
 def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, verbose: bool = True) -> nn.Module:
@@ -85,7 +85,7 @@ def _why_float(layer: nn.Module, usage: Usage) -> str | None:
         return f"there is no kernel for {type(layer).__name__}"
     if not usage.calls:
         return "it was not called on the example"
-    if find_filters(weight) != Filters():
+    if (levels := find_levels(weight, Layout())) is None or not levels.is_signs:
         return "its weights are not binary"
     if not usage.binary_input:
         return "its inputs are not all -1 or 1"
@@ -114,15 +114,17 @@ def _fold(sequence: nn.Sequential, chosen: set[nn.Module], usage: dict[nn.Module
         if layer not in chosen:
             continue
         threshold = None
-        if mergeable(position - 1, BinaryActivation):
+        sign = mergeable(position - 1, BinaryActivation)
+        # The channels of a shift or a norm must be the layer's inputs, unlike those before a Linear layer on sequences.
+        if sign and (sign.shift is None or usage[sign].input_ndim == layer.weight.ndim):
             sequence[position - 1] = nn.Identity()
-            threshold = torch.ones(layer.weight.shape[1]), torch.zeros(layer.weight.shape[1])
+            shift = torch.zeros(layer.weight.shape[1]) if sign.shift is None else sign.shift
+            threshold = torch.ones(layer.weight.shape[1]), shift
             norm = mergeable(position - 2, nn.BatchNorm1d, nn.BatchNorm2d)
-            # Its channels must be the layer's inputs, which they are not before a Linear layer on sequences.
             if norm and norm.running_mean is not None and usage[norm].input_ndim == layer.weight.ndim:
                 sequence[position - 2] = nn.Identity()
                 gain = (1 if norm.weight is None else norm.weight) / (norm.running_var + norm.eps).sqrt()
-                threshold = gain, (0 if norm.bias is None else norm.bias) - norm.running_mean * gain
+                threshold = gain, (0 if norm.bias is None else norm.bias) - norm.running_mean * gain + shift
         pool = mergeable(position + 1, nn.MaxPool2d) if isinstance(layer, nn.Conv2d) else None
         if pool and _tiles(pool):
             sequence[position + 1] = nn.Identity()

@@ -1,0 +1,28 @@
+"""Modules whose behaviour changes during a run."""
+
+from torch import nn
+
+UNKNOWN_LENGTH = (
+    "the length of this run is unknown. Give the Trainer `max_steps`, or `max_epochs` and a loader that has a "
+    "length. In a plain loop, give QuantizedTraining `total_steps`."
+)
+
+
+class FollowsProgress(nn.Module):
+    """A module that training keeps told of how far the run is."""
+
+    _progress: float | None = 0.0
+
+    @property
+    def progress(self) -> float:
+        """The completed optimizer steps over the run's total, from 0 to 1."""
+        if self._progress is None:
+            raise ValueError(f"{self} uses `progress`, but {UNKNOWN_LENGTH}")
+        return self._progress
+
+    @progress.setter
+    def progress(self, progress: float | None) -> None:
+        self._progress = progress
+
+    def _is_told_progress(self) -> bool:
+        return "_progress" in vars(self)

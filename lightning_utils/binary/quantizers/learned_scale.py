@@ -1,0 +1,18 @@
+"""Signs with a learned scale."""
+
+from torch import Tensor, nn
+
+from lightning_utils.binary.quantizers.base import Quantizer, filter_mean, signs, straight_through
+
+
+class LearnedScaleQuantizer(Quantizer):
+    """`sign(w) * a`, with a learned `a` for each filter, as XNOR-Net++ (Bulat and Tzimiropoulos, 2019) by channel.
+
+    `a` starts at `mean(abs(w))`. The sign's slope is 1 where `abs(w) <= 1`, and 0 elsewhere.
+    """
+
+    def setup(self, weight: Tensor) -> None:
+        self.scale = nn.Parameter(filter_mean(weight.abs()))
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return straight_through(signs(weight), weight, weight.detach().abs() <= 1) * self.scale

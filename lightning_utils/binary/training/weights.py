@@ -1,0 +1,216 @@
+"""All quantized weights of one model, and which of them are quantizing now."""
+
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_utils.binary.layout import weight_of, weighted_layers
+from lightning_utils.binary.progress import FollowsProgress
+from lightning_utils.binary.selection import check_weight, trained_networks
+from lightning_utils.binary.training import checks
+from lightning_utils.binary.training.distributed import sharded_modules
+from lightning_utils.binary.training.optimizers import join_optimizer, parameters_of, zeroed_with_the_model
+from lightning_utils.binary.training.overrides import override
+from lightning_utils.binary.training.plan import Plan
+from lightning_utils.binary.training.record import Record
+from lightning_utils.binary.training.usage import Usage
+from lightning_utils.binary.training.weight import QuantizedWeight
+
+
+class Weights:
+    """The selected weights of `model`, each with its quantizer, as `record` left them.
+
+    A weight is quantizing unless the run has not reached `start`, it was released, or it is baked already.
+
+    Args:
+        model: Any module.
+        optimizers: Its optimizers, or none for evaluation.
+        plan: What the run is asked to do.
+        progress: The run's progress so far.
+        record: Where an earlier run stopped.
+        earlier: The weights that these replace, whose quantizers the optimizers hold already.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        plan: Plan,
+        progress: float | None,
+        record: Record | None = None,
+        earlier: "Weights | None" = None,
+    ) -> None:
+        self.model, self.optimizers, self.plan, self.record = model, optimizers, plan, record
+        self.sharded = sharded_modules(model)
+        self.reshard()
+        optimized = [parameters_of(optimizer) for optimizer in optimizers]
+        self.selected = plan.layer_names(model, optimized, record)
+        self.all = self._one_for_each_parameter(progress, earlier)
+        self.usage = Usage(**{name: set(names) for name, names in record.usage.items()}) if record else Usage()
+        self.started = record.started if record else not (plan.start and optimizers)
+        self._followers: list[FollowsProgress] = [weight.quantizer for weight in self.all]
+        self.follow(progress)
+
+        trained = [weight for weight in self.all if any(weight.parameter in held for held in optimized)]
+        trained = [weight for weight in trained if weight.parameter.requires_grad]
+        for weight in self.all:
+            weight.is_baked = weight not in trained and self.holds_baked_values(weight)
+        # What the first steps may still show to be untrained. Layers that the user has named are not in doubt.
+        in_doubt = optimizers and plan.selection.layers is None
+        names = {layer: name for name, layer in weighted_layers(model).items()}
+        found = trained_networks(model, optimized).values() if in_doubt else ()
+        self._networks = [{names[layer]: layer for layer in network} for network in found]
+        self._first_projections: dict[QuantizedWeight, tuple[Tensor, Tensor]] = {}
+        self._outside_optimizers = [weight for weight in self.all if not join_optimizer(weight, optimizers)]
+        if plan.start and any(weight.is_flipped for weight in self.all):
+            raise ValueError("Bop keeps no real weights, so `start` must be 0.")
+        checks.check_evaluation([weight for weight in self.all if not weight.is_baked])
+        self.usage.trained |= checks.check_gradients(trained)  # their missing gradient has been explained
+        checks.check_groups(self.all, optimizers, names)
+        if optimizers:
+            self._release()
+        self.switch()
+
+    def _one_for_each_parameter(self, progress: float | None, earlier: "Weights | None") -> list[QuantizedWeight]:
+        sharing: dict[Tensor, dict[str, nn.Module]] = {}
+        for name in self.selected:
+            check_weight(name, layer := self.model.get_submodule(name))
+            sharing.setdefault(weight_of(layer), {})[name] = layer
+        keys: dict[int, list[str]] = {}
+        for key, value in self.model.state_dict(keep_vars=True).items():
+            keys.setdefault(id(value), []).append(key)
+        flipped = {weight for optimizer in self.optimizers for weight in parameters_of(optimizer, "flips")}
+        reusable = {weight.name: weight.quantizer for weight in earlier.all} if earlier else {}
+        saved = self.record.quantizers if self.record else {}
+        weights = []
+        for parameter, layers in sharing.items():
+            template = self.plan.template(flipped=parameter in flipped)
+            weights.append(weight := QuantizedWeight(layers, keys.get(id(parameter), []), template, progress))
+            weight.is_flipped = parameter in flipped
+            weight.quantizer = reusable.get(weight.name, weight.quantizer)
+            if weight.name in saved and saved[weight.name].keys() == weight.quantizer.state_dict().keys():
+                weight.quantizer.load_state_dict(saved[weight.name])
+        return weights
+
+    def holds_baked_values(self, weight: QuantizedWeight) -> bool:
+        """Such a weight must not be quantized again: BitNet's rule, for one, would shrink it."""
+        if self.record is not None and weight.keys:
+            if self.record.is_real(weight.keys[0], weight.parameter):
+                return False
+            if self.record.is_baked(weight.keys[0], weight.parameter):
+                return True
+        return weight.looks_baked()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Make the layers compute with quantized weights inside the block, and keep their `progress` current."""
+        self._followers += [module for module in self.model.modules() if isinstance(module, FollowsProgress)]
+        self.follow(self.progress)
+        with ExitStack() as stack:
+            for weight in self.all:
+                stack.enter_context(weight.attached())
+            stack.enter_context(zeroed_with_the_model(self.model, self.all))
+            selected = {layer for weight in self.all for layer in weight.layers.values()}
+            for module in self.model.modules():
+                if isinstance(module, nn.TransformerEncoderLayer) and not selected.isdisjoint(module.modules()):
+                    # This turns off the fast path of eval mode, which goes round the layers' `forward`.
+                    stack.enter_context(override(module, "activation_relu_or_gelu", 0))
+            yield
+
+    def in_use(self) -> list[QuantizedWeight]:
+        """The weights that have not turned out to stay real."""
+        return [w for w in self.all if w.name not in self.usage.released and not self.usage.is_unused(w)]
+
+    def quantizing(self) -> list[QuantizedWeight]:
+        """The weights that are real in the model, and that its layers compute with in quantized form."""
+        return [weight for weight in self.in_use() if weight.quantizing]
+
+    def learned(self) -> list[Tensor]:
+        """The quantizers' own parameters."""
+        return [parameter for weight in self.all for parameter in weight.quantizer.parameters()]
+
+    def follow(self, progress: float | None) -> None:
+        self.progress = progress
+        for module in self._followers:
+            module.progress = progress
+
+    def set_started(self, started: bool) -> None:
+        if started == self.started:
+            return
+        self.reshard()
+        for weight in self.all if started else ():  # a learned scale starts from the weights as they are now
+            weight.quantizer.load_state_dict(weight.new_quantizer(self.progress).state_dict())
+        self.started = started
+        self.switch()
+
+    def release_all(self) -> None:
+        """Let the layers that are not baked compute with their real weights."""
+        self.usage.released |= {name for weight in self.quantizing() for name in weight.layers}
+        self.switch()
+
+    def switch(self) -> None:
+        """Turn each weight's quantizing on or off, after a change in what decides that."""
+        for weight in self.all:
+            weight.quantizing = self.started and not weight.is_baked and weight.name not in self.usage.released
+
+    def reshard(self) -> None:
+        """FSDP2 keeps whole copies of some weights after an evaluation, which would hide the shards and go stale."""
+        for module in self.sharded:
+            module.reshard()
+
+    # A step
+
+    def project(self) -> None:
+        self.reshard()
+        self._outside_optimizers = [w for w in self._outside_optimizers if not join_optimizer(w, self.optimizers)]
+        usage, optimized = self.usage, set().union(*map(parameters_of, self.optimizers))
+        for weight in self.all:
+            if not weight.quantizing or weight.name in usage.projected or weight.name in usage.idle:
+                continue
+            for name, layer in weight.layers.items():
+                check_weight(name, layer)  # it may have been pruned in mid-run
+            parameter = weight.parameter
+            if weight.projects and parameter.requires_grad and parameter in optimized:
+                before = None if weight.name in usage.called else parameter.detach().clone()
+                weight.project()
+                usage.projected.add(weight.name)
+                if before is not None:
+                    self._first_projections[weight] = before, parameter.detach().clone()
+
+    def after_step(self, stepped: Collection[Tensor], has_gradients: bool) -> None:
+        self.reshard()
+        weights = [weight for weight in self.all if weight.parameter in stepped]
+        for weight in weights:
+            self.usage.projected.discard(weight.name)
+            weight.quantizer.zero_grad()  # which the `zero_grad` of a wrapper around the model would miss
+        if not has_gradients:  # a skipped batch shows nothing
+            return
+        optimized = set().union(*map(parameters_of, self.optimizers))
+        self.usage.note_calls(weights + [weight for weight in self.all if weight.parameter not in optimized])
+        for network in self._networks:
+            self.usage.note_gradients(network, stepped)
+        self._release()
+        for weight in weights:
+            before, after = self._first_projections.pop(weight, (None, None))
+            if before is not None and after is not None and weight.name in self.usage.idle | self.usage.released:
+                weight.parameter.detach().sub_(after).add_(before)  # it stays real, so the projection is taken back
+
+    def _release(self) -> None:
+        """Select again, without the layers that have turned out to get no gradient, such as a teacher's."""
+        usage, inner, released = self.usage, self.plan.selection.inner, set()
+        for network in self._networks if usage.untrained else ():
+            trained = [name for name in network if name not in usage.untrained]
+            released |= (set(inner(list(network))) - set(inner(trained))) & usage.called
+        if new := [name for name in self.selected if name in released - usage.released]:
+            warnings.warn(
+                f"These layers are in an optimizer but get no gradient: {', '.join(sorted(usage.untrained))}. Until "
+                "they do, they count as no part of the trained network, so these selected layers are real from the "
+                f"second step on: {', '.join(new)}. To settle that before the run, freeze them or pass `layers`.",
+                stacklevel=2,
+            )
+        if released != usage.released:
+            usage.released = released
+            self.switch()

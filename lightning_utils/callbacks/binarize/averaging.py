@@ -1,0 +1,65 @@
+"""Average the quantizers' own parameters and buffers as WeightAveraging does the model's."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from torch import nn
+
+from lightning_utils.binary.training.weights import Weights
+
+
+class _Quantizers(LightningModule):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self.quantizers = nn.ModuleList(weight.quantizer for weight in weights.all)
+
+
+class QuantizerAverage:
+    """A copy of the Trainer's WeightAveraging that works on the quantizers. Without the need, it does nothing."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.saved: dict[str, Any] | None = None  # from a checkpoint, for `start` to go on from
+        self._averaging: WeightAveraging | None = None
+
+    def start(self, weights: Weights) -> None:
+        self._quantizers, self._averaging = _Quantizers(weights), None
+        found = [other for other in self.trainer.callbacks if isinstance(other, WeightAveraging)]  # type: ignore[attr-defined]
+        if not found or not self._quantizers.state_dict():
+            return
+        self._averaging = copy.copy(found[0])
+        self.call("setup", "fit")
+        if self.saved is not None and self.saved["state_dict"].keys() == self._quantizers.state_dict().keys():
+            self._load(self.saved)
+
+    def restart(self) -> None:
+        """Take the quantizers' present values as their average, since `start` has just set them up again."""
+        if (state := self.state()) is not None:
+            self._load({**state, "state_dict": state["current_model_state"]})
+
+    def call(self, hook: str, *args: Any) -> None:
+        """Run one of the hooks. It is the base class's, since a subclass's may expect the user's module."""
+        if self._averaging is not None:
+            getattr(WeightAveraging, hook)(self._averaging, self.trainer, self._quantizers, *args)
+
+    @contextmanager
+    def as_validated(self) -> Iterator[None]:
+        """Give the quantizers their averages inside the block."""
+        self.call("on_validation_epoch_start")
+        try:
+            yield
+        finally:
+            self.call("on_validation_epoch_end")
+
+    def state(self) -> dict[str, Any] | None:
+        if self._averaging is None:
+            return None
+        self.call("on_save_checkpoint", state := {"state_dict": self._quantizers.state_dict()})
+        return copy.deepcopy(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self.call("on_load_checkpoint", state)

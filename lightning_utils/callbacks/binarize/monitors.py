@@ -1,0 +1,35 @@
+"""Keep the scores of the float network from standing against those of the quantized one."""
+
+import math
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+
+def forget_scores(trainer: Trainer) -> None:
+    """Make all that follows a monitored score start afresh."""
+    rank_zero_info(f"Low-bit weights start at step {trainer.global_step}. Earlier scores no longer count as the best.")
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if not isinstance(callback, ModelCheckpoint | EarlyStopping) or callback.monitor is None:
+            continue
+        worst = torch.tensor(math.inf if callback.mode == "min" else -math.inf, device=trainer.lightning_module.device)
+        if isinstance(callback, EarlyStopping):
+            callback.best_score, callback.wait_count = worst, 0
+            continue
+        # The files stay ranked, but last, so that the next ones replace them as `save_top_k` says.
+        callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
+        callback.kth_value, callback.best_model_score, callback.best_model_path = worst, None, ""
+        # A save before the next validation would be ranked by the float network's last score.
+        if callback.monitor in trainer.callback_metrics and not _is_watched_at_once(trainer, callback.monitor):
+            trainer.callback_metrics[callback.monitor] = worst
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, ReduceLROnPlateau):
+            config.scheduler.best, config.scheduler.num_bad_epochs = config.scheduler.mode_worse, 0
+
+
+def _is_watched_at_once(trainer: Trainer, monitor: str) -> bool:
+    """EarlyStopping ends a run on a score that is not finite."""
+    return any(getattr(callback, "monitor", None) == monitor for callback in trainer.early_stopping_callbacks)

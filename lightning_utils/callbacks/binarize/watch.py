@@ -1,0 +1,102 @@
+"""Watch what a module calls, and warn where that does not fit the selection."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+
+from lightning_utils.binary.layout import weight_of
+from lightning_utils.binary.networks import Layers, parts
+from lightning_utils.binary.selection import usable_layers
+from lightning_utils.binary.training.overrides import Method, override
+from lightning_utils.binary.training.weights import Weights
+
+
+class _Entrance:
+    """The `forward` of a part's first layer, which notes how it is called."""
+
+    def __init__(self, layers: Layers) -> None:
+        self.layers, self.forward = layers, Method(layers[0], "forward")
+        self.called = self.called_in_training = False
+        self.reads_data = False  # nothing that is trained comes before it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.called = True
+        if torch.is_grad_enabled() and args and isinstance(args[0], Tensor) and not args[0].requires_grad:
+            self.reads_data = True
+        return self.forward(*args, **kwargs)
+
+    def shapes(self) -> list[torch.Size] | None:
+        weights = [weight_of(layer) for layer in self.layers]
+        return None if any(map(nn.parameter.is_lazy, weights)) else [weight.shape for weight in weights]
+
+
+class Watch:
+    """Warns, once each, of selected layers that are never called and of networks that are not what they seem."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self.module = module
+        self._weights: Weights | None = None
+        self._entrances: dict[str, _Entrance] = {}
+        self._overrides = ExitStack()
+        self._said: set[str] = set()
+
+    def start(self, weights: Weights) -> None:
+        self._weights, found = weights, parts(self.module, usable_layers(self.module))
+        networks = {name: layers for name, layers in found.items() if len(layers) > 1}
+        self._entrances = {name: _Entrance(layers) for name, layers in networks.items() if len(networks) > 1}
+        for entrance in self._entrances.values():
+            self._overrides.enter_context(override(entrance.layers[0], "forward", entrance))
+
+    def stop(self) -> None:
+        self._overrides.close()
+
+    def before_validation(self) -> None:
+        for entrance in self._entrances.values():
+            entrance.called_in_training |= entrance.called
+            entrance.called = False
+
+    def after_validation(self, is_sanity_check: bool) -> None:
+        quantized = self._quantized()
+        ours = {name: each for name, each in self._entrances.items() if not quantized.isdisjoint(each.layers)}
+        others = {name: each for name, each in self._entrances.items() if each.called and name not in ours}
+        if any(each.called for each in ours.values()):  # then only a copy that training leaves alone is suspect
+            shapes = [each.shapes() for each in ours.values()]
+            others = {name: x for name, x in others.items() if not x.called_in_training and x.shapes() in shapes}
+        for entrance in self._entrances.values():
+            entrance.called = False
+        if ours and others and not is_sanity_check:
+            self._warn(
+                f"Validation runs {', '.join(others)}, with real weights, but BinarizeWeights trains "
+                f"{', '.join(ours)}. Such a score is not that of a low-bit network. If it is a moving average, name "
+                "its layers in `layers` too, or use Lightning's WeightAveraging."
+            )
+
+    def after_epoch(self) -> None:
+        if (weights := self._weights) is None:
+            return
+        if idle := [name for weight in weights.all if weights.usage.is_unused(weight) for name in weight.layers]:
+            self._warn(
+                f"These selected layers were never called, so they stay real and are saved as real: "
+                f"{', '.join(idle)}. If the model reads their `weight` directly, pass them in `exclude`."
+            )
+        selection, quantized = weights.plan.selection, self._quantized()
+        separate = [name for name, each in self._entrances.items() if each.reads_data and each.layers[0] in quantized]
+        if separate and selection.layers is None and not selection.binary_first:
+            self._warn(
+                f"No trained layer comes before {', '.join(separate)}, which may be a network of its own. But the "
+                f"first and last layers were counted across {', '.join(self._entrances)}, so its first layer is "
+                "binary, and so may be the last of another. Choose the layers with `layers`."
+            )
+
+    def _quantized(self) -> set[nn.Module]:
+        weights = self._weights.in_use() if self._weights is not None else []
+        return {layer for weight in weights for layer in weight.layers.values()}
+
+    def _warn(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            rank_zero_warn(message)
