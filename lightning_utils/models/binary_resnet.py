@@ -117,7 +117,8 @@ class BinaryResNet(nn.Module):
         he_init_(self)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.act1(self.bn1(self.conv1(images)))
+        # Convolutions are faster on the CPU in this layout.
+        features = self.act1(self.bn1(self.conv1(images.to(memory_format=torch.channels_last))))
         for name in self.stages:
             features = getattr(self, name)(features)
         return self.linear(self.bn2(features.mean((2, 3))))

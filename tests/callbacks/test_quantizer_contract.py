@@ -177,7 +177,7 @@ def test_every_way_of_scoring_gives_what_was_validated(method, averaging):
 
     def keep(run, module):
         logged.append(run.callback_metrics["val_loss"].item())
-        copies.append(copy.deepcopy(module))
+        copies.append(copy.deepcopy(module.net))
 
     logged, copies, model, same = [], [], classifier(), callback()
     others = [TemplateCheckpoint("%.pt"), LambdaCallback(on_validation_end=keep), *[ema()] * averaging]
@@ -197,7 +197,7 @@ def test_every_way_of_scoring_gives_what_was_validated(method, averaging):
         assert val_loss(loaded) == val_loss(loaded, callback()) == score
         load_packed(unpacked, f"{packed}.safetensors")
         assert val_loss(unpacked) == score
-    assert averaging or val_loss(copies[0]) == first
+    assert averaging or val_loss(ImageClassifier(copies[0], 4)) == first
 
 
 def test_real_weights_that_are_kept_score_what_was_validated(method):

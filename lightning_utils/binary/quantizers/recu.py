@@ -27,7 +27,7 @@ class ReCUQuantizer(Quantizer):
 
     def forward(self, weight: Tensor) -> Tensor:
         centred, deviation = centred_and_deviation(weight)
-        v = centred * (2 * math.sqrt(2) / (deviation.square() + 1e-5).sqrt())
+        v = centred / ((deviation.square() + 1e-5).sqrt() / (2 * math.sqrt(2)))
         # As a tensor, since `torch.compile` would compile again for each new number.
         progress = torch.ones((), dtype=torch.float64) * self.progress
         tau = 0.85 + 0.14 * progress.expm1() / (math.e - 1)
