@@ -1,25 +1,33 @@
-"""What BinarizeWeights adds to a training step, beside the four steps written literally and brevitas's layers.
+"""What each quantizer adds to a training step, beside a literal loop, brevitas's layers and torchao's PARQ.
 
-python benchmarks/binarize.py [--device cuda] [--rounds 20]
+python benchmarks/binarize.py [--device cuda] [--rounds 20] [--against REVISION]
 """
 
 import argparse
 import copy
+import importlib
 import importlib.util
 import itertools
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 import torchvision
 from common import describe_machine, quiet_trainer
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lightning_utils import BinarizeWeights
-from lightning_utils.binary import binary_layers
+from lightning_utils import BinarizeWeights, binary
+from lightning_utils.binary import binary_layers, binary_parameter_groups
+
+QUANTIZERS = ["XNOR", "LearnedScale", "IRNet", "ReCU", "Ternary", "BitNet"]
+Batch = tuple[Tensor, Tensor]
 
 
 def resnet18(cifar_stem: bool) -> nn.Module:
@@ -30,56 +38,143 @@ def resnet18(cifar_stem: bool) -> nn.Module:
     return net
 
 
-def with_brevitas(net: nn.Module) -> nn.Module:
+def sgd(parameters: Any) -> torch.optim.Optimizer:
+    """Everyone's optimizer."""
+    return torch.optim.SGD(parameters, lr=0.001, momentum=0.9)
+
+
+class Plain(LightningModule):
+    """A copy of the network, which takes a step in float, or with the hooks of a callback around it."""
+
+    def __init__(self, net: nn.Module, callback: Callback | None = None) -> None:
+        super().__init__()
+        self.net, self.callback = copy.deepcopy(net), callback
+
+    def configure_optimizers(self) -> Any:
+        self.optimizer = sgd(self.net.parameters())
+        return self.optimizer
+
+    def call(self, hook: str, *args: Any) -> None:
+        if self.callback is not None:
+            getattr(self.callback, hook)(self.trainer, self, *args)
+
+    def forward_and_backward(self, batch: Batch) -> None:
+        cross_entropy(self.net(batch[0]), batch[1]).backward()
+
+    def step(self, batch: Batch, index: int) -> None:
+        self.call("on_train_batch_start", batch, index)
+        self.optimizer.zero_grad()
+        self.forward_and_backward(batch)
+        self.call("on_after_backward")
+        self.optimizer.step()
+        self.call("on_train_batch_end", None, batch, index)
+
+
+class Literal(Plain):
+    """XNOR-Net: centre and clamp, copy, binarize, forward and backward, restore, scale the gradient."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__(net)
+        self.weights = [layer.weight for layer in binary_layers(self.net).values()]
+
+    def forward_and_backward(self, batch: Batch) -> None:
+        for w in self.weights:
+            w.data.sub_(w.data.mean(1, keepdim=True)).clamp_(-1, 1)
+        copies = [w.data.clone() for w in self.weights]
+        alphas = [w.abs().mean((1, 2, 3), keepdim=True) for w in copies]
+        for w, alpha in zip(self.weights, alphas, strict=True):
+            w.data.sign_().mul_(alpha)
+        super().forward_and_backward(batch)
+        for w, real, alpha in zip(self.weights, copies, alphas, strict=True):
+            w.data.copy_(real)
+            w.grad.mul_(((real.abs() < 1) + 1 / (w[0].numel() * alpha)) * (1 - 1 / w.shape[1]))
+
+
+class Brevitas(Plain):
     """The same layers as brevitas's, with its binary weights: a constant scale, and no centring."""
-    from brevitas.nn import QuantConv2d
-    from brevitas.quant import SignedBinaryWeightPerTensorConst
 
-    for name, old in binary_layers(net).items():
-        shape = old.in_channels, old.out_channels, old.kernel_size, old.stride, old.padding
-        net.set_submodule(name, QuantConv2d(*shape, bias=False, weight_quant=SignedBinaryWeightPerTensorConst))
-    return net
+    def __init__(self, net: nn.Module) -> None:
+        from brevitas.nn import QuantConv2d
+        from brevitas.quant import SignedBinaryWeightPerTensorConst
+
+        super().__init__(net)
+        for name, old in binary_layers(self.net).items():
+            shape = old.in_channels, old.out_channels, old.kernel_size, old.stride, old.padding
+            self.net.set_submodule(name, QuantConv2d(*shape, bias=False, weight_quant=SignedBinaryWeightPerTensorConst))
 
 
-def literal_backward(net: nn.Module, weights: list[Tensor], images: Tensor, labels: Tensor) -> None:
-    """Centre and clamp, copy, binarize, forward and backward, restore, scale the gradient."""
-    for w in weights:
-        w.data.sub_(w.data.mean(1, keepdim=True)).clamp_(-1, 1)
-    copies = [w.data.clone() for w in weights]
-    alphas = [w.abs().mean((1, 2, 3), keepdim=True) for w in copies]
-    for w, alpha in zip(weights, alphas, strict=True):
-        w.data.sign_().mul_(alpha)
-    cross_entropy(net(images), labels).backward()
-    for w, real, alpha in zip(weights, copies, alphas, strict=True):
-        w.data.copy_(real)
-        w.grad.mul_(((real.abs() < 1) + 1 / (w[0].numel() * alpha)) * (1 - 1 / w.shape[1]))
+class Parq(Plain):
+    """torchao's optimizer with its cheapest map, the hard one, to binary weights with a scale for each filter."""
+
+    def configure_optimizers(self) -> Any:
+        from torchao.prototype.parq.optim import ProxHardQuant, QuantOptimizer
+        from torchao.prototype.parq.quant import LSBQuantizer
+
+        real, quantized = binary_parameter_groups(self.net)
+        inner = sgd([real, {**quantized, "quant_bits": 1}])
+        self.optimizer = QuantOptimizer(inner, LSBQuantizer(), ProxHardQuant(), quant_per_channel=True)
+        return inner
 
 
 class InTurns(LightningModule):
-    """Trains one network at each batch, so that all are timed under one Trainer and the same drift."""
+    """Lets one contestant step at each batch, so that all are timed under one Trainer and the same drift."""
 
-    def __init__(self, nets: dict[str, nn.Module]) -> None:
+    def __init__(self, contestants: dict[str, Plain]) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.nets, self.stamps = nn.ModuleDict(nets), []
-        self.literal_weights = [layer.weight for layer in binary_layers(nets["literal"]).values()]
-
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        # The callback centres just before the batch that follows its step, which this stamp charges to that step.
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.stamps.append(time.perf_counter())
-        turn = batch_idx % len(self.nets)
-        (name, net), optimizer = list(self.nets.items())[turn], self.optimizers()[turn]
-        optimizer.zero_grad()
-        if name == "literal":
-            literal_backward(net, self.literal_weights, *batch)
-        else:
-            cross_entropy(net(batch[0]), batch[1]).backward()
-        optimizer.step()
+        self.contestants, self.times = nn.ModuleDict(contestants), {name: [] for name in contestants}
 
     def configure_optimizers(self) -> Any:
-        return [torch.optim.SGD(net.parameters(), lr=0.001, momentum=0.9) for net in self.nets.values()]
+        return [contestant.configure_optimizers() for contestant in self.contestants.values()]
+
+    def on_train_start(self) -> None:
+        for contestant in self.contestants.values():
+            for hook, *args in (("setup", "fit"), ("on_fit_start",), ("on_train_start",)):
+                contestant.call(hook, *args)
+
+    def training_step(self, batch: Batch, index: int) -> None:
+        # The order changes from round to round, since each leaves the memory allocator in another state.
+        order = torch.randperm(len(self.times), generator=torch.Generator().manual_seed(index))
+        for name in [list(self.times)[turn] for turn in order]:
+            start = time.perf_counter()
+            self.contestants[name].step(batch, index)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.times[name].append(time.perf_counter() - start)
+
+    def on_train_end(self) -> None:
+        for contestant in self.contestants.values():
+            contestant.call("teardown", "fit")
+
+
+def callback_at(revision: str, folder: str) -> type[Callback]:
+    """BinarizeWeights as it was at a git revision, from a copy of the package under another name."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(["git", *words], cwd=Path(__file__).parents[1], encoding="utf-8")
+
+    for name in git("ls-tree", "-r", "--name-only", revision, "lightning_utils").split():
+        path = Path(folder, name.replace("lightning_utils", "earlier"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(git("show", f"{revision}:{name}").replace("lightning_utils", "earlier"), encoding="utf-8")
+    sys.path.append(folder)
+    return importlib.import_module("earlier").BinarizeWeights
+
+
+def contestants(net: nn.Module, earlier: type[Callback] | None) -> dict[str, Plain]:
+    """Float first, and then all that are installed."""
+    found = {"float": Plain(net)}
+    for name in QUANTIZERS:
+        found[name] = Plain(net, BinarizeWeights(quantizer=getattr(binary, f"{name}Quantizer")()))
+    if earlier is not None:
+        found["XNOR, earlier"] = Plain(net, earlier())
+    found["literal"] = Literal(net)
+    for name, package, peer in (("brevitas", "brevitas", Brevitas), ("PARQ", "torchao", Parq)):
+        if importlib.util.find_spec(package):
+            found[name] = peer(net)
+        else:
+            print(f"{package} is not installed, and is left out")
+    return found
 
 
 def main() -> None:
@@ -87,27 +182,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--against", help="also time the default quantizer of this git revision")
     args = parser.parse_args()
     describe_machine(args.device)
     size = 256 if args.device == "cuda" else 32
     batch = torch.rand(size, 3, 32, 32, device=args.device), torch.randint(10, (size,), device=args.device)
-    for title, cifar_stem in (("CIFAR stem", True), ("stock resnet18", False)):
-        net = resnet18(cifar_stem)
-        nets = {name: copy.deepcopy(net) for name in ("plain", "callback", "literal")}
-        if importlib.util.find_spec("brevitas"):
-            nets["brevitas"] = with_brevitas(copy.deepcopy(net))
-        else:
-            print("brevitas is not installed, and is left out")
-        model, count = InTurns(nets), len(nets)
-        callback = BinarizeWeights(layers=[f"nets.callback.{name}" for name in binary_layers(net)])
-        loader = torch.utils.data.DataLoader([batch] * (count * (args.rounds + 2) + 1), batch_size=None)
-        quiet_trainer(accelerator=args.device, max_epochs=1, callbacks=[callback]).fit(model, loader)
-        steps = [after - before for before, after in itertools.pairwise(model.stamps)][2 * count :]
-        print(f"{title}, batch {size}: a float step takes {1e3 * statistics.median(steps[::count]):.0f} ms")
-        for turn, name in list(enumerate(nets))[1:]:
-            added = [ours / plain - 1 for ours, plain in zip(steps[turn::count], steps[::count], strict=True)]
+    with tempfile.TemporaryDirectory() as folder:
+        earlier = args.against and callback_at(args.against, folder)
+    for title, cifar_stem in (("stock resnet18", False), ("CIFAR stem", True)):
+        model = InTurns(contestants(resnet18(cifar_stem), earlier))
+        loader = torch.utils.data.DataLoader([batch] * (args.rounds + 2), batch_size=None)
+        quiet_trainer(accelerator=args.device, max_epochs=1).fit(model, loader)
+        times = {name: steps[2:] for name, steps in model.times.items()}
+        print(f"{title}, batch {size}: a float step takes {1e3 * statistics.median(times['float']):.0f} ms")
+        for name, steps in itertools.islice(times.items(), 1, None):
+            added = [ours / plain - 1 for ours, plain in zip(steps, times["float"], strict=True)]
             low, middle, high = statistics.quantiles(added)
-            print(f"  {name:<9}{middle:+7.1%}  (quartiles {low:+.1%} to {high:+.1%})", flush=True)
+            print(f"  {name:<15}{middle:+7.1%}  (quartiles {low:+.1%} to {high:+.1%})", flush=True)
 
 
 if __name__ == "__main__":

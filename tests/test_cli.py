@@ -1,4 +1,5 @@
 import csv
+import importlib
 import os
 import subprocess
 import sys
@@ -26,6 +27,10 @@ RECIPES = [
     *(f"{data} clean" for data in ("cifar10", "cifar100", "svhn", "tiny_imagenet", "eth80")),
     "mnist clean restartable",
     "cifar10 clean binary",
+    *(f"cifar10 {method}" for method in ("recu", "irnet", "twn", "bop")),
+    "cifar10 recu recu_vgg",
+    "cifar10 irnet irnet_vgg",
+    "cifar10 irnet irnet_weights",
     "cifar10 pgd",
     "cifar100 pgd",
     "svhn pgd pgd_svhn",
@@ -184,7 +189,7 @@ def test_recipes(recipe):
     )
     saved = torch.load(next(path for path in Path().rglob("*") if path.suffix in (".pt", ".ckpt")), weights_only=True)
     assert saved["global_step"] == 2
-    assert ("binarize_weights" in saved) == ("binary" in recipe)
+    assert ("binarize_weights" in saved) == any(word in recipe for word in ("binary", "recu", "irnet", "twn", "bop"))
     assert not any(
         state.get("monitor", "").startswith("test") for state in saved["callbacks"].values() if state.get("monitor")
     )
@@ -216,6 +221,49 @@ def test_help(option, expected, capsys, monkeypatch):
         run(f"fit {option}")
     text = capsys.readouterr().out
     assert [part for part in expected if part not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "report"),
+    [
+        ("mine.Ternary --trainer.callbacks.quantizer.size 0.25", "Ternary, at two bits: net.features.3.weight"),
+        ("mine.signs", "Binary, at one bit: net.features.3.weight"),
+        ("TernaryQuantizer --trainer.callbacks.quantizer.threshold 0.5", "Ternary, at two bits"),
+    ],
+)
+def test_a_quantizer_from_the_command_line(quantizer, report, capsys, monkeypatch):
+    Path("mine.py").write_text("""
+import torch
+from lightning_utils.binary import Quantizer, straight_through
+
+class Ternary(Quantizer):
+    def __init__(self, size: float = 1.0):
+        super().__init__()
+        self.size = size
+    def forward(self, weight):
+        return straight_through(self.size * (weight / weight.abs().mean()).round().clamp(-1, 1), weight)
+
+def signs(weight):
+    return straight_through(torch.where(weight < 0, -0.25, 0.25), weight)
+
+def slope(x, progress):
+    return torch.full_like(x, 1 - progress)
+""")
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    importlib.invalidate_caches()
+    network = "--data DigitsDataModule --data.train_size 40 --model.net XNORNet --model.net.width 2"
+    options = "--model.net.gradient mine.slope --model.binary_group.lr 0.01 --trainer.max_epochs 2"
+    binarize = "--trainer.callbacks+=BinarizeWeights --trainer.callbacks.start 0.5"
+    binarize += f" --trainer.callbacks.quantizer {quantizer}"
+    run(f"fit {network} {options} {binarize} {SAVER} {QUIET} --trainer.logger CSVLogger --trainer.logger.save_dir .")
+    run("validate --config lightning_logs/version_0/config.yaml --ckpt_path run/m.4.pt")
+    assert logged(1)["val_loss"] == logged(0)["val_loss"]
+    saved = torch.load("run/m.4.pt")
+    assert [group["lr"] for group in saved["optimizer_states"][0]["param_groups"]] == [0.001, 0.01]
+    assert "mine" not in quantizer or saved["state_dict"]["net.features.3.weight"].max() == 0.25
+    run("export run/m.4.pt m.safetensors")
+    assert report in capsys.readouterr().out
 
 
 def test_a_users_own_cli():

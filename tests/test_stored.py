@@ -7,18 +7,21 @@ import torch
 from torch import nn
 
 import lightning_utils as lu
-from lightning_utils.binary import load_packed
+from lightning_utils.binary import ReCUQuantizer, load_packed
 from lightning_utils.cli import main
 from lightning_utils.schedules import CosineSchedule
-from tests.helpers import STORED, assert_identical, snapshot, trainer
+from tests.helpers import STORED, assert_identical, batches, is_binary, loader, snapshot, trainer
+
+# What packed-v2-levels.safetensors holds: ternary weights, then any two levels, then any three.
+LEVELS = [[[2, 0, -2, 0], [0, 1, 1, 1]], [[1, 3, 3, 1], [-2, 0, 0, 0]], [[1, 2, 4, 2], [-1, 0, 3, 3]]]
 
 
-def stored_run(**options):
+def stored_run(quantizer=None, **options):
     """The run behind the files in tests/stored."""
     net = nn.Sequential(nn.Flatten(), nn.Linear(64, 4), nn.Linear(4, 6), nn.Linear(6, 10))
     model = lu.ImageClassifier(net, 10, mean=[0.3], std=[0.4], lr_scheduler=CosineSchedule())
     saver = lu.TemplateCheckpoint("m.%.pt", every_n_train_steps=2)
-    trainer(lu.BinarizeWeights(), saver, max_steps=5).fit(model, lu.DigitsDataModule(), **options)
+    trainer(lu.BinarizeWeights(quantizer=quantizer), saver, max_steps=5).fit(model, lu.DigitsDataModule(), **options)
     return model
 
 
@@ -32,11 +35,30 @@ def test_version_1_files_still_open():
     assert_identical(resumed.net[2].weight.sign(), expected["net.2.weight"].sign())
 
 
+def test_models_that_0_1_pickled_still_open():
+    """One was pickled during training, with real weights and a `forward` that binarizes them."""
+    stored = torch.load(STORED / "pickled-0.1.pt", weights_only=False)
+    for model in (stored["training"], stored["accelerated"]):
+        torch.testing.assert_close(model.eval()(stored["input"]), stored["output"])
+    trainer(lu.TemplateCheckpoint("%.pt")).fit(stored["training"].train(), loader(batches(shape=(2, 4))))
+    assert not is_binary(stored["training"].net[4].weight)
+
+
+def test_version_2_files_still_open():
+    resumed = stored_run(ckpt_path=STORED / "checkpoint-v2.pt", quantizer=ReCUQuantizer())
+    expected = snapshot(resumed)
+    load_packed(resumed, STORED / "packed-v2.safetensors")
+    torch.testing.assert_close(snapshot(resumed), expected)
+    layers = nn.Sequential(*[nn.Linear(4, 2, bias=False) for _ in range(3)])
+    load_packed(layers, STORED / "packed-v2-levels.safetensors")
+    assert [layer.weight.tolist() for layer in layers] == LEVELS
+
+
 def test_a_config_and_weights_from_the_command_line_of_0_1_still_open(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["pytest"])
     main(["fit", "--config", str(STORED / "config-0.1.yaml")])
     stored, fresh = (lu.ImageClassifier.load_from_checkpoint(path) for path in (STORED / "cli-0.1.pt", "m.1.pt"))
-    assert stored.hparams == fresh.hparams
+    assert stored.hparams.items() <= fresh.hparams.items()
     torch.testing.assert_close(snapshot(stored), snapshot(fresh), atol=1e-4, rtol=0)
 
 

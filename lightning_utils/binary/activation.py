@@ -13,7 +13,7 @@ from lightning_utils.binary.quantizers.base import straight_through
 from lightning_utils.binary.quantizers.irnet import narrowing_slope
 
 NamedGradient = Literal["ste", "polynomial", "irnet", "recu"]
-ActivationGradient = NamedGradient | Callable[[Tensor, float], Tensor]
+ActivationGradient = NamedGradient | Callable  # with a return type, the command line would refuse a function with none
 
 
 class BinaryActivation(FollowsProgress):

@@ -24,7 +24,7 @@ from lightning_utils.callbacks.checkpoint_io import (
 )
 from lightning_utils.checkpoints.atomic import remove_partials
 from lightning_utils.checkpoints.formats import Format
-from lightning_utils.checkpoints.path import CheckpointPath, local_path
+from lightning_utils.checkpoints.path import CheckpointPath, local_path, state_file
 from lightning_utils.checkpoints.weights import read_checkpoint
 
 STATE = Format("The checkpoint's TemplateCheckpoint state")
@@ -129,7 +129,7 @@ class TemplateCheckpoint(ExtensibleCheckpoint):
         if not (self._best_model_path or self._has_fitted) and (latest := self._files.latest()):
             if self.monitor is None:
                 return latest
-            state = read_checkpoint(latest).get("callbacks", {}).get(self.state_key, {})
+            state = read_checkpoint(state_file(latest)).get("callbacks", {}).get(self.state_key, {})
             return self._rebased(state.get("best_model_path", ""))
         return self._best_model_path
 

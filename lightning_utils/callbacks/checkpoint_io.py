@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
 from lightning_utils.checkpoints.atomic import atomic_write
-from lightning_utils.checkpoints.path import CheckpointPath, local_path
+from lightning_utils.checkpoints.path import CheckpointPath, local_path, state_file
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -38,7 +38,7 @@ def exists(path: str) -> bool:
 
 def _check_whole(path: str, earlier: Sequence[str]) -> None:
     """Raise if `path` fails its checksums, which `torch.load` does not look at."""
-    filesystem, inner = fsspec.core.url_to_fs(path)
+    filesystem, inner = fsspec.core.url_to_fs(state_file(path))
     with filesystem.open(inner) as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -57,7 +57,7 @@ def _check_whole(path: str, earlier: Sequence[str]) -> None:
 def is_beyond(plugin: CheckpointIO, path: str, step: int) -> bool:
     """Whether the checkpoint in `path` lies beyond the optimizer step at which a run starts."""
     try:
-        return step == 0 or plugin.load_checkpoint(path)["global_step"] > step
+        return step == 0 or plugin.load_checkpoint(state_file(path))["global_step"] > step
     except Exception:  # a file that cannot be read is not the one that the run came from
         return True
 
@@ -73,7 +73,7 @@ def newest_file(plugin: CheckpointIO, places: Sequence[tuple[CheckpointPath, str
         _check_whole(path, earlier)
     paths = [path for path, _ in candidates]
     if len(paths) > 1:
-        return max(paths, key=lambda path: plugin.load_checkpoint(path)["global_step"])
+        return max(paths, key=lambda path: plugin.load_checkpoint(state_file(path))["global_step"])
     return paths[0] if paths else None
 
 

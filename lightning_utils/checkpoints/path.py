@@ -19,6 +19,12 @@ def local_path(path: str | os.PathLike[str]) -> str | None:
     return None if "://" in text else os.path.expanduser(text)
 
 
+def state_file(path: str) -> str:
+    """The file with a checkpoint's step and callback states. A sharded checkpoint is a folder, which gets it last."""
+    filesystem, inner = fsspec.core.url_to_fs(path)
+    return f"{path}/meta.pt" if filesystem.isdir(inner) else path
+
+
 class CheckpointPath:
     """A file name in which `%` stands for a step or an epoch.
 
@@ -65,13 +71,13 @@ class CheckpointPath:
         return int(match[1]) if match else None
 
     def steps(self) -> list[int]:
-        """The numbers of the files on disk, in ascending order."""
+        """The numbers of the files on disk, and of the folders that are sharded checkpoints, in ascending order."""
         filesystem, folder = fsspec.core.url_to_fs(self.folder)
         filesystem.invalidate_cache()
         if not filesystem.isdir(folder):
             return []
-        named = [(self.step(path), path) for path in filesystem.ls(folder, detail=False)]
-        return sorted(step for step, path in named if step is not None and filesystem.isfile(path))
+        named = {step: path for path in filesystem.ls(folder, detail=False) if (step := self.step(path)) is not None}
+        return sorted(n for n, path in named.items() if filesystem.isfile(path) or filesystem.isfile(f"{path}/meta.pt"))
 
     def latest(self) -> str | None:
         """The path of the file with the highest number, or None if there is none."""

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_utils.binary import BinaryActivation, accelerate, binarized
+from lightning_utils.binary import BinaryActivation, TernaryQuantizer, accelerate, binarized
 from lightning_utils.binary.inference.layers import PopcountLayer
 from lightning_utils.models import XNORNet
 from tests.helpers import assert_identical, python, small_net, snapshot
@@ -115,6 +115,21 @@ def test_a_users_own_model():
         "grouped": "float: there is no kernel for grouped convolutions",
         "real_input": "float: its inputs are not all -1 or 1",
     }
+
+
+def test_learned_thresholds_and_ternary_weights():
+    def block(*before):
+        return nn.Sequential(*before, BinaryActivation(channels=6), nn.Linear(6, 6))
+
+    net = nn.Sequential(block(), block(nn.BatchNorm1d(6)), nn.Unflatten(1, (6, 1)), nn.Linear(1, 6), block(), block())
+    for module in with_statistics(net).modules():
+        if isinstance(module, BinaryActivation):
+            nn.init.normal_(module.shift, std=0.3)
+    x = torch.randn(50, 6)
+    with binarized(net, layers=["0", "1", "4"]), binarized(net, layers="5", quantizer=TernaryQuantizer()):
+        fast = accelerate(net, x, verbose=False)
+        torch.testing.assert_close(fast(x), net(x))
+    assert [name for name, outcome in fast.popcount_report.items() if outcome == "popcount"] == ["0.1", "1.2", "4.1"]
 
 
 def test_weight_only_networks_get_no_faster():

@@ -7,8 +7,16 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_utils.binary import BinaryActivation, binarized, binary_summary, load_packed, save_packed
-from lightning_utils.models import PreActResNet, XNORNet
+from lightning_utils.binary import (
+    BinaryActivation,
+    BitNetQuantizer,
+    TernaryQuantizer,
+    binarized,
+    binary_summary,
+    load_packed,
+    save_packed,
+)
+from lightning_utils.models import BinaryResNet, PreActResNet, XNORNet
 from tests.helpers import assert_identical, small_net, snapshot
 
 
@@ -30,6 +38,63 @@ def test_a_round_trip_changes_no_bit(dtype, scale):
         assert_identical(snapshot(loaded), snapshot(source))
     packed = [key.split(".")[0] for key in safetensors.torch.load_file("m.safetensors") if key.endswith(":signs")]
     assert sorted(packed) == list("0124567")
+
+
+def two_levels(weight):
+    """AdaBin's kind: a mean, and a step to either side of it."""
+    mean, spread = (x.view(-1, *[1] * (weight.ndim - 1)) for x in (weight.flatten(1).mean(1), weight.flatten(1).std(1)))
+    return torch.where(weight > mean, mean + spread, mean - spread)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("quantizer", "bits", "numbers"),
+    [
+        (TernaryQuantizer(), 2, 1),
+        (BitNetQuantizer(), 2, 1),
+        (lambda w: w + (TernaryQuantizer()(w) - w), 2, 1),
+        (lambda w: (w + (w.sign() - w)) * -0.3, 1, 1),
+        (two_levels, 1, 2),
+        (lambda w: w + (two_levels(w) - w), 1, 2),
+        (lambda w: (w > 0).to(w.dtype), 1, 2),
+        (lambda w: 0.3 * (w > 0.02).to(w.dtype) - 0.7 * (w < -0.02).to(w.dtype), 2, 3),
+    ],
+)
+def test_any_two_levels_take_one_bit_and_any_three_take_two(quantizer, bits, numbers, dtype):
+    def build():
+        return nn.Sequential(nn.Conv2d(8, 8, 3, bias=False), nn.ConvTranspose2d(8, 6, 3, groups=2, bias=False)).to(
+            dtype
+        )
+
+    source, loaded = build(), build()
+    with binarized(source, layers="*", quantizer=quantizer):
+        report = save_packed(source, "m")
+        load_packed(loaded, "m")
+        assert_identical(snapshot(loaded), snapshot(source))
+    assert (report.binary if bits == 1 else report.ternary) == ["0.weight", "1.weight"]
+    size = sum(value.nbytes for value in safetensors.torch.load_file("m").values())
+    assert size <= (576 + 216) * bits / 8 + (8 + 8) * numbers * dtype.itemsize
+    rows = binary_summary(loaded, torch.ones(1, 8, 3, 3, dtype=dtype)).rows
+    assert ([row.weight_bits for row in rows], sum(row.bytes for row in rows)) == ([bits, bits], size)
+
+
+def test_more_levels_are_stored_as_they_are():
+    def rounded(weight):
+        return (weight * 40).round() / 40
+
+    with binarized(small_net(), quantizer=rounded, layers="2") as source, binarized(source, layers="7"):
+        with pytest.warns(UserWarning, match="stored as they are: 2.weight"):
+            report = save_packed(source, "m")
+        assert vars(report) == {"binary": ["7.weight"], "ternary": [], "more_levels": ["2.weight"]}
+        assert_identical(safetensors.torch.load_file("m")["2.weight"], source[2].weight.data)
+        assert str(binary_summary(source, torch.rand(1, 3, 6, 6))).endswith("stored as they are: 2")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_real_weights_are_not_taken_for_levels(dtype):
+    net = nn.Sequential(*[nn.Linear(inputs, 70) for inputs in (1, 2, 3, 4, 100, 300, 5000)]).to(dtype)
+    with pytest.raises(ValueError, match="no binary weights"):
+        save_packed(net, "m")
 
 
 def test_a_resnet_is_28_times_smaller_as_the_summary_says():
@@ -77,7 +142,6 @@ def test_a_bad_file_leaves_the_model_unchanged(change, message):
 
 
 def test_the_summary():
-
     net, x = XNORNet(width=4), torch.rand(2, 3, 8, 8)
     before = snapshot(net)
     with binarized(net):
@@ -93,6 +157,34 @@ def test_the_summary():
         with FlopCounterMode(display=False) as counter:
             model(x)
         assert 2 * sum(row.multiply_adds for row in binary_summary(model, x).rows) == counter.get_total_flops()
+
+
+def test_operations_are_for_one_sample():
+    with binarized(BinaryResNet()) as net:
+        summary = binary_summary(net, torch.rand(3, 3, 32, 32))
+    each = 16 * 16 * 9 * 32 * 32  # of a convolution that keeps its size; the two that halve it do half as many
+    assert (summary.bops, summary.flops) == (17 * each, 3 * 16 * 9 * 32 * 32 + 64 * 10)
+    assert summary.ops == summary.bops / 64 + summary.flops
+    assert "40,108,032 bops, 443,008 flops, 1,069,696 ops" in str(summary)
+    with binarized(BinaryResNet(), quantizer=TernaryQuantizer()) as net:
+        assert binary_summary(net, torch.rand(1, 3, 32, 32)).bops == 0
+
+
+def test_operations_outside_convolution_and_linear_layers():
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights, self.recurrent = nn.Parameter(torch.randn(4, 4, 3)), nn.LSTM(6, 5, batch_first=True)
+
+        def forward(self, x):
+            x = nn.functional.conv1d(x.sign(), weight=self.weights.sign(), padding=1)
+            return self.recurrent(nn.functional.scaled_dot_product_attention(*[x[None]] * 3)[0])
+
+    summary = binary_summary(Own(), torch.randn(1, 4, 6))
+    convolution, attention, recurrent = 4 * 4 * 3 * 6, 2 * 4 * 4 * 6, 4 * 4 * 5 * (6 + 5)
+    assert [row.multiply_adds for row in summary.rows] == [convolution + attention, recurrent]
+    assert (summary.bops, summary.flops) == (convolution, attention + recurrent)
+    assert torch.backends.mkldnn.enabled
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,8 @@ def test_real_weights_that_are_kept_score_what_was_validated(method):
     assert val_loss(model, same) == val_loss(classifier(), callback(), ckpt_path="3.pt") == logged != val_loss(model)
     same.bake(model)
     assert val_loss(model) == logged
-    assert len(sum(vars(save_packed(model, "m")).values(), [])) == 2
+    report = save_packed(model, "m")
+    assert report.binary + report.ternary == ["net.2.weight", "net.5.weight"]
     same.restore(model)
     assert_identical(snapshot(model), real)
 

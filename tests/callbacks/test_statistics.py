@@ -8,6 +8,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_utils import BinarizeWeights, WeightStatistics
+from lightning_utils.binary import binarized
+from tests import methods
 from tests.helpers import Stranger, loader, trainer
 
 
@@ -51,3 +53,23 @@ def test_gradients_are_unscaled(fused):
 
     scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
     assert gradient(plugins=scaled) == pytest.approx(gradient(), rel=0.05)
+
+
+@pytest.mark.parametrize("name", methods.METHODS)
+@pytest.mark.filterwarnings("ignore:WeightStatistics has no logger")
+def test_flips_are_those_of_the_quantized_weights(name):
+    def look(run, module, optimizer):
+        with binarized(module):
+            history.append(module.net[2].weight.sign())
+
+    model, history = Stranger(optimizer=partial(torch.optim.SGD, lr=2)), []
+    model.net[2].weight.data += 0.05  # which moves the real signs, but not those of the methods that centre
+    callback = BinarizeWeights(quantizer=methods.METHODS[name][0](), start=0.1)
+    run = trainer(callback, WeightStatistics(1), LambdaCallback(on_before_optimizer_step=look), max_steps=3)
+    run.fit(model, loader())
+    logged = {key.removesuffix("/net.2.weight"): value for key, value in run.callback_metrics.items()}
+    assert logged["sign_flips"] == (history[1] != history[2]).float().mean()
+    assert logged["zeros"] == (history[2] == 0).float().mean()
+    assert (logged["zeros"] > 0) == (name in ("ternary", "bitnet"))
+    assert ("at_clamp" in logged) == (name in ("xnor", "class"))
+    assert ("grad_mean/net.2.quantizer.scale" in logged) == (name in ("learned_scale", "recu"))

@@ -1,4 +1,5 @@
 import math
+import re
 from functools import partial
 
 import pytest
@@ -8,8 +9,17 @@ from torch.nn import functional
 
 from lightning_utils import ImageClassifier
 from lightning_utils.attacks.advertorch import import_attacks
+from lightning_utils.binary import binary_layers
 from lightning_utils.checkpoints import load_weights
-from lightning_utils.models import ConvNet, NormalizeByChannelMeanStd, PreActResNet, WideResNet, XNORNet, he_init_
+from lightning_utils.models import (
+    BinaryResNet,
+    ConvNet,
+    NormalizeByChannelMeanStd,
+    PreActResNet,
+    WideResNet,
+    XNORNet,
+    he_init_,
+)
 from tests.helpers import assert_identical, snapshot
 
 
@@ -123,3 +133,59 @@ def test_normalization_exchanges_state_with_advertorch():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def literal_binary_resnet(net, x, depth, downsample, rprelu):
+    """From the papers' description, with the network's own layers for their weights."""
+
+    def act(x, module):
+        if not rprelu:
+            return x.clamp(-1, 1)
+        x = x + module.before[:, None, None]
+        return torch.where(x > 0, x, x * module.prelu.weight[:, None, None]) + module.after[:, None, None]
+
+    def binary(x, sign, conv, norm, stride):
+        x = x + sign.shift[:, None, None] if rprelu else x
+        return norm(nn.functional.conv2d(torch.where(x >= 0, 1.0, -1.0).double(), conv.weight, None, stride, 1))
+
+    x = net.bn1(net.conv1(x))
+    x = act(x, net.act1) if depth == 20 else x
+    for stage in range(1, 4 if depth == 20 else 5):
+        for index, block in enumerate(net.get_submodule(f"layer{stage}")):
+            halves, shortcut = stage > 1 and index == 0, x
+            if halves:
+                corners = [x[..., i::2, j::2] for i in (0, 1) for j in (0, 1)]
+                small = sum(corners) / 4 if downsample == "average" else corners[0]
+                zeros = torch.zeros_like(small[:, : small.shape[1] // 2])
+                shortcut = torch.cat([zeros, small, zeros], 1)
+            first = binary(x, block.sign1, block.conv1, block.bn1, 1 + halves)
+            h = act(first + shortcut if depth == 20 else first, block.act1)
+            x = act(binary(h, block.sign2, block.conv2, block.bn2, 1) + (h if depth == 20 else shortcut), block.act2)
+    return net.linear(net.bn2(x.mean((2, 3))))
+
+
+@pytest.mark.parametrize(("depth", "count"), [(20, 269_850), (18, 11_001_162)])
+@pytest.mark.parametrize(("downsample", "activation"), [("average", "hardtanh"), ("stride", "rprelu")])
+def test_binary_resnet(depth, count, downsample, activation):
+    net, rprelu = BinaryResNet(depth, downsample=downsample, activation=activation).double(), activation == "rprelu"
+    assert net.layer2[1].conv1.weight.std().item() == pytest.approx(
+        (2 / net.layer2[1].conv1.weight[0].numel()) ** 0.5, 0.05
+    )
+    if rprelu:
+        assert {value.item() for value in net.layer1[0].act1.prelu.weight} == {0.25}
+    else:
+        assert sum(p.numel() for p in net.parameters()) == count
+        names = {re.sub(r"layer\d\.\d", "layer", key).rpartition(".")[0] for key in net.state_dict()}
+        assert names == {"conv1", "bn1", "bn2", "linear", *(f"layer.{x}" for x in ("conv1", "bn1", "conv2", "bn2"))}
+    for parameter in net.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    x = torch.randn(3, 3, 16, 16, dtype=torch.float64)
+    torch.testing.assert_close(net(x), literal_binary_resnet(net, x, depth, downsample, rprelu))
+    assert len(binary_layers(net)) == depth - 2
+    assert net(x[..., :7, :9]).shape == (3, 10)
+
+
+@pytest.mark.parametrize("option", [{"depth": 34}, {"downsample": "max"}, {"activation": "relu"}, {"gradient": "x"}])
+def test_binary_resnet_refuses_other_options(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        BinaryResNet(**option)

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_utils._requirements import refuse_mixed_imports
 from lightning_utils.binary import Quantizer, XNORQuantizer
@@ -58,7 +58,7 @@ class BinarizeWeights(Callback):
         clamp: bool = True,
         gradient: GradientRule = "normalized",
         keep_real: bool = False,
-        quantizer: Quantizer | Callable[[Tensor], Tensor] | None = None,
+        quantizer: Quantizer | Callable | None = None,
         start: float = 0.0,
     ) -> None:
         given = {"scale": scale, "mean_center": mean_center, "clamp": clamp, "gradient": gradient}
