@@ -163,7 +163,7 @@ def callback_at(revision: str, folder: str) -> type[Callback]:
 
 def contestants(net: nn.Module, earlier: type[Callback] | None) -> dict[str, Plain]:
     """Float first, and then all that are installed."""
-    found = {"float": Plain(net)}
+    found = {"plain": Plain(net)}
     for name in QUANTIZERS:
         found[name] = Plain(net, BinarizeWeights(quantizer=getattr(binary, f"{name}Quantizer")()))
     if earlier is not None:
@@ -194,9 +194,9 @@ def main() -> None:
         loader = torch.utils.data.DataLoader([batch] * (args.rounds + 2), batch_size=None)
         quiet_trainer(accelerator=args.device, max_epochs=1).fit(model, loader)
         times = {name: steps[2:] for name, steps in model.times.items()}
-        print(f"{title}, batch {size}: a float step takes {1e3 * statistics.median(times['float']):.0f} ms")
+        print(f"{title}, batch {size}: a float step takes {1e3 * statistics.median(times['plain']):.0f} ms")
         for name, steps in itertools.islice(times.items(), 1, None):
-            added = [ours / plain - 1 for ours, plain in zip(steps, times["float"], strict=True)]
+            added = [ours / plain - 1 for ours, plain in zip(steps, times["plain"], strict=True)]
             low, middle, high = statistics.quantiles(added)
             print(f"  {name:<15}{middle:+7.1%}  (quartiles {low:+.1%} to {high:+.1%})", flush=True)
 

@@ -23,6 +23,9 @@ class Quantizer(FollowsProgress):
     [[1.0, -1.0]]
     """
 
+    def __init__(self) -> None:  # a Module's would offer arguments that it then refuses
+        super().__init__()
+
     def setup(self, weight: Tensor) -> None:
         """Make this layer's parameters or buffers, if it has any, from its real weights."""
 
