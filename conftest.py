@@ -11,6 +11,11 @@ import pytest
 os.environ.update(MPLBACKEND="Agg", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", NUMBA_NUM_THREADS="2")
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    """In pyproject.toml this filter would import torch before its threads are set, and forked ranks would hang."""
+    config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Iterator[None]:
     import matplotlib.pyplot as plt
