@@ -30,7 +30,8 @@ METHODS = {
     "`ReCUQuantizer`": (CONVNET, {"quantizer": binary.ReCUQuantizer()}, ADAM),
     "`TernaryQuantizer`": (CONVNET, {"quantizer": binary.TernaryQuantizer()}, ADAM),
     "`BitNetQuantizer`": (CONVNET, {"quantizer": binary.BitNetQuantizer()}, ADAM),
-    "`Bop`": (CONVNET, {}, BOP),
+    # Weights of size 1 need a BatchNorm after them, and the head has none.
+    "`Bop`, convolutions only": (CONVNET, {"exclude": "net.head"}, BOP),
     "IR-Net, fully binary": (
         partial(XNORNet, width=16, gradient="irnet"),
         {"quantizer": binary.IRNetQuantizer()},

@@ -27,7 +27,8 @@ class Bop(Optimizer):
     """Flip binary weights as Bop (Helwegen et al., 2019), and run Adam on the other parameters.
 
     The binary weights are set to their signs at once, and stay -1 or 1. Each step takes
-    `m = (1 - adaptivity) * m + adaptivity * gradient`, and flips each weight for which `w * m > threshold`.
+    `m = (1 - adaptivity) * m + adaptivity * gradient`, and flips each weight for which `w * m > threshold`. A
+    layer that has no gradient at the first step, such as a teacher's, gets its values back until it has one.
 
     Args:
         groups: The result of `binary_parameter_groups(model)`. `ImageClassifier` passes them unasked.
@@ -43,6 +44,7 @@ class Bop(Optimizer):
         if not any(isinstance(group, dict) and group.get("binary") for group in groups):
             raise ValueError("Bop must know which weights are binary. Pass it `binary_parameter_groups(model)`.")
         self._adaptivity = real_number("adaptivity", adaptivity, 1)
+        self._unsigned: dict[Tensor, Tensor] = {}  # until the first step, which shows what is trained
         for_adam = {"lr": real_number("lr", lr), "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
         super().__init__(groups, {**for_adam, "threshold": real_number("threshold", threshold)})
 
@@ -52,6 +54,7 @@ class Bop(Optimizer):
             raise ValueError("Bop has no real weights to decay. Leave `weight_decay` out of the binary group.")
         super().add_param_group({"lr": self._adaptivity, **param_group, "flips": True} if is_binary else param_group)
         for weight in self.param_groups[-1]["params"] if is_binary else ():
+            self._unsigned[weight] = weight.detach().clone()
             weight.detach().copy_(signs(weight))
 
     @torch.no_grad()
@@ -62,6 +65,10 @@ class Bop(Optimizer):
         for group in self.param_groups:
             stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
             (self._flip if group.get("flips") else self._adam)(stepped, group)
+        while self.state and self._unsigned:
+            weight, unsigned = self._unsigned.popitem()
+            if weight not in self.state and torch.equal(weight, signs(unsigned).to(weight)):
+                weight.copy_(unsigned)
         return loss
 
     def _flip(self, weights: list[Tensor], group: dict[str, Any]) -> None:

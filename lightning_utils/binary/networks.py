@@ -1,8 +1,11 @@
 """Tell apart the networks in a module that holds several, such as a student and its teacher."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
+from operator import or_
 
 from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 
 from lightning_utils.binary.layout import Layout, weight_of
 
@@ -43,17 +46,20 @@ def networks(model: nn.Module, layers: Layers, optimized: Sequence[Collection[Te
         layers: The layers that may be trained, in the order of `model.modules()`.
         optimized: The parameters of each optimizer, where they are known.
     """
-    named = parts(model, layers)
+    if len(named := parts(model, layers)) == 1:
+        return named
     optimizers = {
         name: {frozenset(i for i, held in enumerate(optimized) if is_among(layer, held)) for layer in part}
         for name, part in named.items()
     }
-    if len(named) == 1 or any(len(named[name]) == 1 or len(optimizers[name]) > 1 for name in named):
+    owners = dict.fromkeys(map(frozenset, optimizers.values()))
+    groups = [{name: part for name, part in named.items() if optimizers[name] == owner} for owner in owners]
+    # An optimizer that has only single layers, or some of a part's, has a share of a network.
+    if any(len(owner) > 1 for owner in owners) or any(max(map(len, group.values())) == 1 for group in groups):
         return {" + ".join(named): layers}
     found: dict[str, Layers] = {}
-    for owner in dict.fromkeys(frozenset(each) for each in optimizers.values()):
-        group = {name: part for name, part in named.items() if optimizers[name] == owner}
-        if _are_alternatives(list(group.values())):
+    for group in groups:
+        if min(map(len, group.values())) > 1 and _are_alternatives(list(group.values())):
             # One in eval mode, beside one in training mode, is a teacher or an average.
             found |= {name: part for name, part in group.items() if any(layer.training for layer in part)} or group
         else:
@@ -64,6 +70,26 @@ def networks(model: nn.Module, layers: Layers, optimized: Sequence[Collection[Te
 def is_among(layer: nn.Module, parameters: Collection[Tensor]) -> bool:
     """Whether `parameters` holds the weight of `layer`, or what a computed weight is made from."""
     return any(parameter in parameters for name, parameter in layer.named_parameters() if name != "bias")
+
+
+def last_layers(loss: Tensor, layers: Layers) -> Layers:
+    """Those of `layers` that `loss` depends on, and that feed none of the others, as its autograd graph shows."""
+    trained = [layer for layer in layers if weight_of(layer).requires_grad]
+    bits = {get_gradient_edge(weight_of(layer)).node: 1 << place for place, layer in enumerate(trained)}
+    # For each node, as a set of bits: the layers whose weights it depends on.
+    depends: dict[Node, int] = {}
+    feeding, stack = 0, [] if loss.grad_fn is None else [loss.grad_fn]
+    while stack:
+        inputs = [node for node, _ in stack[-1].next_functions if node is not None]
+        if waiting := [node for node in inputs if node not in depends]:
+            stack += waiting
+            continue
+        sets, node = [depends[each] for each in inputs], stack.pop()
+        depends[node] = reduce(or_, sets, bits.get(node, 0))
+        for weight in (each for each in sets if each.bit_count() == 1):  # a weight meets its layer's input here
+            feeding |= depends[node] & ~weight
+    last = depends.get(loss.grad_fn, 0) & ~feeding if loss.grad_fn else 0
+    return [layer for place, layer in enumerate(trained) if last >> place & 1]
 
 
 def _are_alternatives(group: list[Layers]) -> bool:

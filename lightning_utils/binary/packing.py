@@ -110,7 +110,8 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> Packin
     if not packed and not report.more_levels:
         raise ValueError(
             "There are no binary weights to pack. Train with BinarizeWeights first, and past its `start`. With "
-            "`keep_real=True`, call its `bake(model)` before `save_packed`."
+            "`keep_real=True` the model and its checkpoints are real: in Python, call the callback's `bake(model)` and "
+            "then `save_packed`."
         )
     metadata = PACKED.stamp({"format": FORMAT, "packed": json.dumps(packed), "crc32": _checksum(tensors)})
     with atomic_write(os.path.expanduser(path)) as file:

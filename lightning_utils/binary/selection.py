@@ -45,6 +45,10 @@ class Selection:
         """A network's layers without its first and last, unless those are asked for."""
         return network[0 if self.binary_first else 1 : None if self.binary_last else -1]
 
+    def excluded(self, model: nn.Module) -> set[nn.Module]:
+        """The modules that `exclude` names."""
+        return {module for pattern in self.exclude for module in _match(model, pattern, "exclude")}
+
     def choose(self, model: nn.Module, optimized: Sequence[Collection[Tensor]] = ()) -> dict[str, nn.Module]:
         """The chosen layers by name. `optimized` holds the parameters of each optimizer, where they are known."""
         if self.layers is None:
@@ -59,8 +63,7 @@ class Selection:
             why_none = "`layers` is empty"
         if chosen:
             why_none = "`exclude` removes them all, or they share their weights with layers that stay real"
-        for pattern in self.exclude:
-            chosen -= _match(model, pattern, "exclude")
+        chosen -= self.excluded(model)
 
         selection = {name: layer for name, layer in weighted_layers(model).items() if layer in chosen}
         for name, layer in selection.items():

@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy
 from lightning_utils import BinarizeWeights, TemplateCheckpoint
 from lightning_utils.binary import (
     BitNetQuantizer,
+    Bop,
     LearnedScaleQuantizer,
     TernaryQuantizer,
     binarized,
@@ -92,6 +93,41 @@ def test_a_teacher_that_shows_only_by_its_lack_of_gradients(outputs):
     assert run.validate(other, loader(DATA), ckpt_path=saver.best_model_path, verbose=False)[0]["val_loss"] == logged
 
 
+def test_bop_leaves_a_teacher_without_gradients_as_it_was():
+    model = Student(mlp(6, 9, 9, 5), None)
+    model.configure_optimizers, before = lambda: Bop(binary_parameter_groups(model)), snapshot(model.teacher)
+    with pytest.raises(ValueError, match=r"get no gradient: teacher.0.*Bop"):
+        fit(model)
+    assert_identical(snapshot(model.teacher), before)
+
+
+def test_a_backbone_that_joins_the_optimizer_later_is_named():
+    def join(run, module):
+        run.optimizers[0].add_param_group({"params": list(module.net[:3].parameters())})
+
+    model = Stranger(mlp(6, 8, 8, 8, 8, 4))
+    model.make_optimizer = lambda _: sgd(model.net[3:].parameters())
+    with pytest.warns(UserWarning, match="began to train after.*real: net.2. "):
+        fit(model, BinarizeWeights(), LambdaCallback(on_validation_end=join))
+
+
+@pytest.mark.parametrize("reads", [3, 6], ids=["an adapter", "a second head"])
+def test_a_last_layer_that_another_hides_is_named(reads):
+    class Branch(Stranger):
+        def __init__(self):
+            super().__init__(mlp())
+            self.branch = nn.Linear(8, 4)
+
+        def forward(self, x):
+            features = self.net[:reads](x)
+            return self.net[reads:](features) + self.branch(features)
+
+    with pytest.warns(UserWarning, match="net.6 feeds no other layer.*only branch"):
+        fit(Branch())
+    fit(model := Branch(), BinarizeWeights(exclude="net.6"))
+    assert binary_names(model) == ["net.2", "net.4"]
+
+
 def test_a_backbone_that_gets_gradients_only_later_is_binary_from_then():
     class WarmUp(Stranger):
         def __init__(self):
@@ -145,21 +181,22 @@ def test_a_gan_that_trains_its_networks_in_turns(grouped):
     class GAN(LightningModule):
         def __init__(self):
             super().__init__()
+            self.embed = nn.Identity() if grouped else nn.Linear(6, 6)
             self.generator, self.critic, self.automatic_optimization = mlp(6, 8, 8, 6), mlp(6, 8, 8, 1), False
 
         def training_step(self, batch, batch_idx):
             optimizer = self.optimizers()[1 - batch_idx % 2]
             with optimizer.toggle_model():
                 optimizer.zero_grad()
-                self.manual_backward(self.critic(self.generator(batch[0])).mean())
+                self.manual_backward(self.critic(self.generator(self.embed(batch[0]))).mean())
                 optimizer.step()
 
         def configure_optimizers(self):
-            parts = self.generator, self.critic
+            parts = nn.Sequential(self.embed, self.generator), self.critic
             return [sgd(binary_parameter_groups(part) if grouped else part.parameters()) for part in parts]
 
     trainer(BinarizeWeights(quantizer=LearnedScaleQuantizer())).fit(model := GAN(), loader(DATA))
-    assert binary_names(model) == ["generator.2", "critic.2"]
+    assert binary_names(model) == ["generator.0"] * (not grouped) + ["generator.2", "critic.2"]
 
 
 class OwnAverage(Stranger):
@@ -182,6 +219,20 @@ def test_an_average_that_is_validated_in_float_is_named(validates_both):
     with pytest.warns(UserWarning, match="Validation runs ema, with real weights, but BinarizeWeights trains net"):
         fit(OwnAverage(validates_both), num_sanity_val_steps=1)
     logged = fit(model := OwnAverage(validates_both), BinarizeWeights(layers=["*.[24]"])).callback_metrics["val_loss"]
+    assert binary_names(model) == ["net.2", "net.4", "ema.2", "ema.4"]
+    assert trainer().validate(model, loader(DATA), verbose=False)[0]["val_loss"] == logged
+
+
+def test_an_average_that_is_made_late_or_from_baked_weights():
+    model = OwnAverage(False)
+    del model.ema
+    model.on_fit_start = lambda: setattr(model, "ema", copy.deepcopy(model.net).requires_grad_(False))
+    with pytest.warns(UserWarning, match=r"Validation runs ema.*use Lightning's WeightAveraging\.$"):
+        fit(model, BinarizeWeights(quantizer=LearnedScaleQuantizer()))
+    del model.on_fit_start
+    model.ema.load_state_dict(model.net.state_dict())
+    with pytest.warns(UserWarning, match="already binary"):
+        logged = fit(model, BinarizeWeights(layers=["*.[24]"])).callback_metrics["val_loss"]
     assert binary_names(model) == ["net.2", "net.4", "ema.2", "ema.4"]
     assert trainer().validate(model, loader(DATA), verbose=False)[0]["val_loss"] == logged
 

@@ -1,5 +1,6 @@
 """The socket for a low-bit method, and the pieces that most methods are made of."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,11 @@ class _FunctionQuantizer(Quantizer):
 
     def forward(self, weight: Tensor) -> Tensor:
         return self.function(weight)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Quantizer:
+        """A copy of a bound method would copy its object too, whose parameters would then not be trained."""
+        is_module = isinstance(self.function, nn.Module)
+        return _FunctionQuantizer(copy.deepcopy(self.function, memo) if is_module else self.function)
 
     def __repr__(self) -> str:
         if isinstance(self.function, nn.Module):

@@ -19,6 +19,8 @@ def check_evaluation(weights: Sequence[QuantizedWeight]) -> None:
     for weight in weights:
         with torch.no_grad(), same_random_numbers_afterwards(weight.device):
             filters = weight.filters()
+            if weight.is_baked:  # it may get real values later, and baked ones show nothing of a quantizer
+                filters = filters * torch.rand_like(filters)
             first, second = (weight.rehearse(filters.clone(), training=False) for _ in range(2))
             misses_levels |= not torch.equal(snap(first, filters), first)
         if not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True):

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_utils.binary.training.distributed import is_sharded
-from lightning_utils.binary.training.overrides import Method, override
+from lightning_utils.binary.training.overrides import Method, State, override
 from lightning_utils.binary.training.weight import QuantizedWeight
+
+_GUEST_STATE = "quantizer_state"  # a key of a parameter group
 
 
 def parameters_of(optimizer: Optimizer, marked: str | None = None) -> set[Tensor]:
@@ -18,36 +21,90 @@ def parameters_of(optimizer: Optimizer, marked: str | None = None) -> set[Tensor
     return {parameter for group in groups for parameter in group["params"]}
 
 
-def join_optimizer(weight: QuantizedWeight, optimizers: Sequence[Optimizer]) -> bool:
-    """Put the quantizer's parameters beside the weight, and return False if that is in no optimizer yet.
+def join_optimizers(weights: Sequence[QuantizedWeight], optimizers: Sequence[Optimizer]) -> list[QuantizedWeight]:
+    """Put each quantizer's parameters beside its weight. Return the weights that have some, and no optimizer yet."""
+    outside = [weight for weight in weights if list(weight.quantizer.parameters())]
+    for optimizer in optimizers if outside else ():
+        held = parameters_of(optimizer)
+        if inside := [weight for weight in outside if weight.parameter in held]:
+            if optimizer not in _GUESTS:
+                _GUESTS[optimizer] = _Guests(optimizer)
+            _GUESTS[optimizer].admit(optimizer, inside)
+        outside = [weight for weight in outside if weight not in inside]
+    return outside
 
-    They join a group that exists, since a scheduler knows of no later one. They stay out of the binary group.
+
+class _Guests:
+    """The quantizers' parameters in one optimizer.
+
+    The optimizer's state dict has their state apart and by name. So it also loads with another quantizer, or none.
     """
-    named = dict(weight.quantizer.named_parameters())
-    if not named:
-        return True
-    for optimizer in optimizers:
-        present = parameters_of(optimizer)
-        if weight.parameter not in present:
-            continue
-        if is_sharded(weight.parameter) or hasattr(optimizer, "consolidate_state_dict"):
-            raise ValueError(
-                f"The quantizer {weight.template} has parameters of its own, which cannot be trained under FSDP2 or "
-                "ZeroRedundancyOptimizer. Use DDP with a plain optimizer, or a quantizer without parameters."
-            )
-        real_groups = [group for group in optimizer.param_groups if not group.get("binary")]
-        if not real_groups:
-            raise ValueError(
-                f"The quantizer {weight.template} has parameters of its own, but the optimizer of {weight.name!r} has "
-                "only a binary group. Give it the other group of `binary_parameter_groups` too."
-            )
-        group = next((g for g in real_groups if any(p is weight.parameter for p in g["params"])), real_groups[0])
-        for name, parameter in named.items():
-            if parameter not in present:
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.names: dict[Tensor, str] = {}
+        optimizer.register_state_dict_post_hook(self._set_apart)
+        optimizer.register_load_state_dict_pre_hook(self._merge)
+
+    def admit(self, optimizer: Optimizer, weights: Sequence[QuantizedWeight]) -> None:
+        """Add the parameters. They take the place and the state of earlier ones with the same names and shapes."""
+        groups = {weight: _group_for(weight, optimizer) for weight in weights}
+        new = {
+            f"{weight.name}.quantizer.{name}{list(parameter.shape)}": (parameter, group)
+            for weight, group in groups.items()
+            for name, parameter in weight.quantizer.named_parameters()
+        }
+        earlier = {name: parameter for parameter, name in self.names.items() if name in new}
+        has_state = earlier or any(group.get(_GUEST_STATE) for group in groups.values())
+        saved = optimizer.state_dict() if has_state else None
+        for name, (parameter, group) in new.items():
+            if name in earlier:
+                del self.names[earlier[name]]
+                group["params"][:] = [parameter if p is earlier[name] else p for p in group["params"]]
+            else:
                 group["params"].append(parameter)
-                group.get("param_names", []).append(f"{weight.name}.quantizer.{name}")
-        return True
-    return False
+                group.get("param_names", []).append(name)
+            self.names[parameter] = name
+        if saved is not None:
+            optimizer.load_state_dict(saved)
+
+    def _set_apart(self, optimizer: Optimizer, saved: State) -> None:
+        for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            numbers = dict(zip(group["params"], stored["params"], strict=True))
+            apart = {self.names[p]: saved["state"].pop(numbers[p], {}) for p in numbers if p in self.names}
+            stored[_GUEST_STATE] = {**stored.get(_GUEST_STATE, {}), **apart}
+            for key in stored.keys() & {"params", "param_names"}:
+                stored[key] = [entry for entry, p in zip(stored[key], numbers, strict=True) if p not in self.names]
+
+    def _merge(self, optimizer: Optimizer, saved: State) -> State:
+        state, groups = dict(saved["state"]), [dict(stored) for stored in saved["param_groups"]]
+        for group, stored in zip(optimizer.param_groups, groups, strict=False):
+            apart = stored[_GUEST_STATE] = dict(stored.get(_GUEST_STATE, {}))
+            guests = {place: self.names[p] for place, p in enumerate(group["params"]) if p in self.names}
+            for place, name in guests.items():
+                for key in stored.keys() & {"params", "param_names"}:
+                    stored[key] = [*stored[key][:place], name, *stored[key][place:]]
+                if its_state := apart.pop(name, None):
+                    state[name] = its_state
+        return {**saved, "state": state, "param_groups": groups}
+
+
+_GUESTS: WeakKeyDictionary[Optimizer, _Guests] = WeakKeyDictionary()
+
+
+def _group_for(weight: QuantizedWeight, optimizer: Optimizer) -> State:
+    """A group that exists, since a scheduler knows of no later one: the weight's own, unless that is the binary one."""
+    if is_sharded(weight.parameter) or hasattr(optimizer, "consolidate_state_dict"):
+        raise ValueError(
+            f"The quantizer {weight.template} has parameters of its own, which cannot be trained under FSDP2 or "
+            "ZeroRedundancyOptimizer. Use DDP with a plain optimizer, or a quantizer without parameters."
+        )
+    real_groups = [group for group in optimizer.param_groups if not group.get("binary")]
+    if not real_groups:
+        raise ValueError(
+            f"The quantizer {weight.template} has parameters of its own, but the optimizer of {weight.name!r} has "
+            "only a binary group. Give it the other group of `binary_parameter_groups` too."
+        )
+    return next((group for group in real_groups if weight.parameter in set(group["params"])), real_groups[0])
 
 
 @contextmanager

@@ -24,6 +24,11 @@ def fingerprint(weight: Tensor) -> Fingerprint:
     return signs, float(weight.double().norm().nan_to_num()), max(1e-6, 2 * torch.finfo(weight.dtype).eps)
 
 
+def shapes(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What two state dicts must have in common for one to load in the place of the other."""
+    return {key: getattr(value, "shape", None) for key, value in state.items()}
+
+
 @dataclass(frozen=True)
 class Record:
     """The state of low-bit training, apart from any model.
@@ -39,6 +44,7 @@ class Record:
         steps: The optimizer steps so far.
         progress: The progress at which the weights were baked, or None in a run of unknown length.
         started: Whether the run was past `start`. Before that, baked weights are the real ones.
+        averaging: The state of a moving average of the quantizers, if the run keeps one.
     """
 
     options: dict[str, Any]
@@ -51,6 +57,7 @@ class Record:
     steps: int
     progress: float | None
     started: bool
+    averaging: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, checkpoint: Mapping[str, Any]) -> "Record":
@@ -62,7 +69,7 @@ class Record:
 
     def without_weights(self) -> "Record":
         """The selection alone, for a model with other weights."""
-        return replace(self, real={}, baked={}, quantizers={}, progress=1.0, started=True)
+        return replace(self, real={}, baked={}, quantizers={}, progress=1.0, started=True, averaging=None)
 
     def is_baked(self, key: str, weight: Tensor) -> bool:
         """Whether `weight` is what the real one was baked to."""
@@ -115,6 +122,7 @@ def _add_quantizers(old: dict[str, Any]) -> dict[str, Any]:
         "steps": 0,
         "progress": 1.0,
         "started": True,
+        "averaging": None,
     }
 
 

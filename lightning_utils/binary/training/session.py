@@ -82,11 +82,10 @@ class QuantizedTraining:
 
     def attach(self) -> None:
         """Select the layers and make them compute with quantized weights. After `bake`, go on from the real ones."""
-        earlier = self.weights
         self.detach()
         if self.optimizers and self.record is not None and self.record.belongs_to(state := self.model.state_dict()):
             self.record.put_real(state)
-        weights = Weights(self.model, self.optimizers, self.plan, self.progress, self.record, earlier)
+        weights = Weights(self.model, self.optimizers, self.plan, self.progress, self.record)
         with ExitStack() as stack:
             stack.enter_context(weights.attached())
             stack.enter_context(running(self.model, self.plan, self.record, weights))
@@ -118,7 +117,7 @@ class QuantizedTraining:
             raise RuntimeError("QuantizedTraining cannot restore: the model's present weights are not what it baked.")
         self.record.put_real(state)
         if self.weights is not None:
-            baking.note_restored(self.weights)
+            self.weights.review()
 
     def detach(self) -> None:
         """Leave nothing of ours on the model. Its weights stay as they are: real, unless `bake` came first."""
@@ -135,6 +134,8 @@ class QuantizedTraining:
     def __exit__(self, *error: Any) -> None:
         try:
             self.bake()
+            if error[0] is None and self.optimizers:
+                self._attached("bake").warn_if_never_started()
         finally:
             self.detach()
 
@@ -150,7 +151,7 @@ class QuantizedTraining:
         return {"state_dict": baked, KEY: record.stored()}
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """Go on from a result of `state_dict`. Load the optimizer's state inside the block, where it has its size."""
+        """Go on from a result of `state_dict`, which has the model's weights but not the optimizer's state."""
         record = Record.read(checkpoint)
         self.plan.warn_of_changes(record, "Training goes on with the present ones.")
         self.model.load_state_dict(checkpoint["state_dict"])

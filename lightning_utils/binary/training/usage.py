@@ -20,6 +20,7 @@ class Usage:
         trained: It has had a gradient.
         untrained: Its optimizer has stepped, and it has never had a gradient.
         released: Selected by default and called, but real, since it would not be selected without the untrained ones.
+        flipped: Trained by an optimizer that keeps no real weights.
         projected: Projected, and not stepped since. Projecting again would change its weights again.
     """
 
@@ -28,6 +29,7 @@ class Usage:
     trained: set[str] = field(default_factory=set)
     untrained: set[str] = field(default_factory=set)
     released: set[str] = field(default_factory=set)
+    flipped: set[str] = field(default_factory=set)
     projected: set[str] = field(default_factory=set)
 
     def note_calls(self, weights: Sequence[QuantizedWeight]) -> None:

@@ -105,21 +105,20 @@ class QuantizedWeight:
             quantizer.train(was_training)
 
     def baked_values(self, real: Tensor | None = None) -> Tensor:
-        """What evaluation computes with, for the whole parameter or for `real` in its place."""
+        """The quantized form that evaluation computes with, of the whole parameter or of `real` in its place."""
         real = whole(self.parameter) if real is None else real.detach()
-        if not self.quantizing:
-            return real
         with torch.no_grad(), same_random_numbers_afterwards(self.device):
             filters = self.layout.by_filter(real.to(self.device, self.dtype, copy=True))
             quantized = snap(self.rehearse(filters, training=False), filters)
         return torch.empty_like(real).copy_(self.layout.as_stored(quantized))
 
-    def looks_baked(self) -> bool:
-        """Whether the parameter is binary or ternary already, or has no more levels than the quantizer would leave."""
-        real = whole(self.parameter)
-        if find_levels(real, self.layout):
+    def looks_baked(self, values: Tensor) -> bool:
+        """Whether `values` are binary or ternary already, or have no more levels than the quantizer would leave."""
+        if self.is_flipped and bool((values.abs() == 1).all()):  # that is their real form
+            return False
+        if find_levels(values, self.layout):
             return True
-        filters = self.layout.by_filter(real)
+        filters = self.layout.by_filter(values.to(self.device, self.dtype))
         count = count_magnitudes(filters)
         if not 1 < count < 0.9 * filters[0].numel():
             return False

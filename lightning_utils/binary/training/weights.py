@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,11 +13,11 @@ from lightning_utils.binary.layout import weight_of, weighted_layers
 from lightning_utils.binary.progress import FollowsProgress
 from lightning_utils.binary.selection import check_weight, trained_networks
 from lightning_utils.binary.training import checks
-from lightning_utils.binary.training.distributed import sharded_modules
-from lightning_utils.binary.training.optimizers import join_optimizer, parameters_of, zeroed_with_the_model
-from lightning_utils.binary.training.overrides import override
+from lightning_utils.binary.training.distributed import sharded_modules, whole
+from lightning_utils.binary.training.optimizers import join_optimizers, parameters_of, zeroed_with_the_model
+from lightning_utils.binary.training.overrides import Method, override
 from lightning_utils.binary.training.plan import Plan
-from lightning_utils.binary.training.record import Record
+from lightning_utils.binary.training.record import Record, shapes
 from lightning_utils.binary.training.usage import Usage
 from lightning_utils.binary.training.weight import QuantizedWeight
 
@@ -31,7 +33,6 @@ class Weights:
         plan: What the run is asked to do.
         progress: The run's progress so far.
         record: Where an earlier run stopped.
-        earlier: The weights that these replace, whose quantizers the optimizers hold already.
     """
 
     def __init__(
@@ -41,40 +42,40 @@ class Weights:
         plan: Plan,
         progress: float | None,
         record: Record | None = None,
-        earlier: "Weights | None" = None,
     ) -> None:
         self.model, self.optimizers, self.plan, self.record = model, optimizers, plan, record
         self.sharded = sharded_modules(model)
         self.reshard()
         optimized = [parameters_of(optimizer) for optimizer in optimizers]
         self.selected = plan.layer_names(model, optimized, record)
-        self.all = self._one_for_each_parameter(progress, earlier)
         self.usage = Usage(**{name: set(names) for name, names in record.usage.items()}) if record else Usage()
+        if optimizers:
+            flipped = {weight for optimizer in optimizers for weight in parameters_of(optimizer, "flips")}
+            self.usage.flipped = {name for name in self.selected if weight_of(model.get_submodule(name)) in flipped}
+        self.all = self._one_for_each_parameter(progress)
         self.started = record.started if record else not (plan.start and optimizers)
         self._followers: list[FollowsProgress] = [weight.quantizer for weight in self.all]
         self.follow(progress)
 
-        trained = [weight for weight in self.all if any(weight.parameter in held for held in optimized)]
-        trained = [weight for weight in trained if weight.parameter.requires_grad]
         for weight in self.all:
-            weight.is_baked = weight not in trained and self.holds_baked_values(weight)
+            weight.is_baked = self.are_baked(weight, whole(weight.parameter))
         # What the first steps may still show to be untrained. Layers that the user has named are not in doubt.
         in_doubt = optimizers and plan.selection.layers is None
         names = {layer: name for name, layer in weighted_layers(model).items()}
         found = trained_networks(model, optimized).values() if in_doubt else ()
         self._networks = [{names[layer]: layer for layer in network} for network in found]
         self._first_projections: dict[QuantizedWeight, tuple[Tensor, Tensor]] = {}
-        self._outside_optimizers = [weight for weight in self.all if not join_optimizer(weight, optimizers)]
+        self._outside_optimizers = join_optimizers(self.all, optimizers)
         if plan.start and any(weight.is_flipped for weight in self.all):
             raise ValueError("Bop keeps no real weights, so `start` must be 0.")
-        checks.check_evaluation([weight for weight in self.all if not weight.is_baked])
-        self.usage.trained |= checks.check_gradients(trained)  # their missing gradient has been explained
+        checks.check_evaluation(self.all)
+        self.usage.trained |= checks.check_gradients(self.trained())  # their missing gradient has been explained
         checks.check_groups(self.all, optimizers, names)
         if optimizers:
             self._release()
         self.switch()
 
-    def _one_for_each_parameter(self, progress: float | None, earlier: "Weights | None") -> list[QuantizedWeight]:
+    def _one_for_each_parameter(self, progress: float | None) -> list[QuantizedWeight]:
         sharing: dict[Tensor, dict[str, nn.Module]] = {}
         for name in self.selected:
             check_weight(name, layer := self.model.get_submodule(name))
@@ -82,27 +83,35 @@ class Weights:
         keys: dict[int, list[str]] = {}
         for key, value in self.model.state_dict(keep_vars=True).items():
             keys.setdefault(id(value), []).append(key)
-        flipped = {weight for optimizer in self.optimizers for weight in parameters_of(optimizer, "flips")}
-        reusable = {weight.name: weight.quantizer for weight in earlier.all} if earlier else {}
         saved = self.record.quantizers if self.record else {}
         weights = []
         for parameter, layers in sharing.items():
-            template = self.plan.template(flipped=parameter in flipped)
+            template = self.plan.template(is_flipped := not self.usage.flipped.isdisjoint(layers))
             weights.append(weight := QuantizedWeight(layers, keys.get(id(parameter), []), template, progress))
-            weight.is_flipped = parameter in flipped
-            weight.quantizer = reusable.get(weight.name, weight.quantizer)
-            if weight.name in saved and saved[weight.name].keys() == weight.quantizer.state_dict().keys():
+            weight.is_flipped = is_flipped
+            if weight.name in saved and shapes(saved[weight.name]) == shapes(weight.quantizer.state_dict()):
                 weight.quantizer.load_state_dict(saved[weight.name])
         return weights
 
-    def holds_baked_values(self, weight: QuantizedWeight) -> bool:
-        """Such a weight must not be quantized again: BitNet's rule, for one, would shrink it."""
+    def are_baked(self, weight: QuantizedWeight, values: Tensor) -> bool:
+        """Whether these values of `weight` must not be quantized again: BitNet's rule, for one, would shrink them."""
         if self.record is not None and weight.keys:
-            if self.record.is_real(weight.keys[0], weight.parameter):
+            if self.record.is_real(weight.keys[0], values):
                 return False
-            if self.record.is_baked(weight.keys[0], weight.parameter):
+            if self.record.is_baked(weight.keys[0], values):
                 return True
-        return weight.looks_baked()
+        return weight.looks_baked(values)
+
+    def review(self, weights: Sequence[QuantizedWeight] | None = None) -> None:
+        """Judge again whether `weights` are baked, as others may have written to them. By default, the baked ones."""
+        for weight in [weight for weight in self.all if weight.is_baked] if weights is None else weights:
+            self.reshard()
+            weight.is_baked = self.are_baked(weight, whole(weight.parameter))
+        self.switch()
+
+    def _load_and_review(self, weight: QuantizedWeight, load: Method, *args: Any, **kwargs: Any) -> None:
+        load(*args, **kwargs)
+        self.review([weight])
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -112,6 +121,8 @@ class Weights:
         with ExitStack() as stack:
             for weight in self.all:
                 stack.enter_context(weight.attached())
+                load = partial(self._load_and_review, weight, Method(weight.layer, "_load_from_state_dict"))
+                stack.enter_context(override(weight.layer, "_load_from_state_dict", load))
             stack.enter_context(zeroed_with_the_model(self.model, self.all))
             selected = {layer for weight in self.all for layer in weight.layers.values()}
             for module in self.model.modules():
@@ -127,6 +138,11 @@ class Weights:
     def quantizing(self) -> list[QuantizedWeight]:
         """The weights that are real in the model, and that its layers compute with in quantized form."""
         return [weight for weight in self.in_use() if weight.quantizing]
+
+    def trained(self) -> list[QuantizedWeight]:
+        """The weights that are in an optimizer, and not frozen."""
+        optimized = set().union(*map(parameters_of, self.optimizers))
+        return [weight for weight in self.all if weight.parameter.requires_grad and weight.parameter in optimized]
 
     def learned(self) -> list[Tensor]:
         """The quantizers' own parameters."""
@@ -145,6 +161,14 @@ class Weights:
             weight.quantizer.load_state_dict(weight.new_quantizer(self.progress).state_dict())
         self.started = started
         self.switch()
+
+    def warn_if_never_started(self) -> None:
+        """A run may stop early, or be too short to have a step after `start`."""
+        if not self.started:
+            warnings.warn(
+                f"The run ended before `start={self.plan.start}`, so the model and its checkpoints are in float.",
+                stacklevel=2,
+            )
 
     def release_all(self) -> None:
         """Let the layers that are not baked compute with their real weights."""
@@ -165,20 +189,34 @@ class Weights:
 
     def project(self) -> None:
         self.reshard()
-        self._outside_optimizers = [w for w in self._outside_optimizers if not join_optimizer(w, self.optimizers)]
-        usage, optimized = self.usage, set().union(*map(parameters_of, self.optimizers))
+        self._outside_optimizers = join_optimizers(self._outside_optimizers, self.optimizers)
+        usage, trained = self.usage, self.trained()
+        self._take_as_real([weight for weight in trained if weight.is_baked and weight.name not in usage.idle])
         for weight in self.all:
             if not weight.quantizing or weight.name in usage.projected or weight.name in usage.idle:
                 continue
             for name, layer in weight.layers.items():
                 check_weight(name, layer)  # it may have been pruned in mid-run
             parameter = weight.parameter
-            if weight.projects and parameter.requires_grad and parameter in optimized:
+            if weight.projects and weight in trained:
                 before = None if weight.name in usage.called else parameter.detach().clone()
                 weight.project()
                 usage.projected.add(weight.name)
                 if before is not None:
                     self._first_projections[weight] = before, parameter.detach().clone()
+
+    def _take_as_real(self, baked: Sequence[QuantizedWeight]) -> None:
+        """Baked weights are about to be trained."""
+        for weight in baked:
+            weight.is_baked = False
+            self.switch()
+        if names := [weight.name for weight in baked if not weight.is_flipped]:
+            warnings.warn(
+                f"The weights of {', '.join(names)} are already binary or low-bit, and there are no real ones for "
+                "them, so training starts from those values. To go on from the real weights, resume from a "
+                "checkpoint, or use the same callback again on the unchanged model.",
+                stacklevel=2,
+            )
 
     def after_step(self, stepped: Collection[Tensor], has_gradients: bool) -> None:
         self.reshard()
@@ -204,13 +242,18 @@ class Weights:
         for network in self._networks if usage.untrained else ():
             trained = [name for name in network if name not in usage.untrained]
             released |= (set(inner(list(network))) - set(inner(trained))) & usage.called
-        if new := [name for name in self.selected if name in released - usage.released]:
+        new = [name for name in self.selected if name in released - usage.released]
+        usage.released = released
+        self.switch()
+        if released & usage.flipped:
+            raise ValueError(
+                f"These layers are in an optimizer but get no gradient: {', '.join(sorted(usage.untrained))}. So Bop's "
+                "binary group was chosen across more than the trained network. Freeze them, or pass `layers`."
+            )
+        if new:
             warnings.warn(
                 f"These layers are in an optimizer but get no gradient: {', '.join(sorted(usage.untrained))}. Until "
                 "they do, they count as no part of the trained network, so these selected layers are real from the "
                 f"second step on: {', '.join(new)}. To settle that before the run, freeze them or pass `layers`.",
                 stacklevel=2,
             )
-        if released != usage.released:
-            usage.released = released
-            self.switch()

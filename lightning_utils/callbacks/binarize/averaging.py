@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 
+from lightning_utils.binary.training.record import Record, shapes
 from lightning_utils.binary.training.weights import Weights
 
 
@@ -16,6 +18,18 @@ class _Quantizers(LightningModule):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self.quantizers = nn.ModuleList(weight.quantizer for weight in weights.all)
+
+
+def with_averaged_quantizers(record: Record) -> Record:
+    """`record` with the averages in the place of the quantizers' present state, if it has any."""
+    if record.averaging is None:
+        return record
+    averages = record.averaging["state_dict"]
+    quantizers = {
+        layer: {key: averages[f"quantizers.{place}.{key}"] for key in state}
+        for place, (layer, state) in enumerate(record.quantizers.items())
+    }
+    return replace(record, quantizers=quantizers)
 
 
 class QuantizerAverage:
@@ -33,7 +47,7 @@ class QuantizerAverage:
             return
         self._averaging = copy.copy(found[0])
         self.call("setup", "fit")
-        if self.saved is not None and self.saved["state_dict"].keys() == self._quantizers.state_dict().keys():
+        if self.saved is not None and shapes(self.saved["state_dict"]) == shapes(self._quantizers.state_dict()):
             self._load(self.saved)
 
     def restart(self) -> None:

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_utils._requirements import refuse_mixed_imports
 from lightning_utils.binary import Quantizer, XNORQuantizer
@@ -78,6 +78,7 @@ class BinarizeWeights(Callback):
 
     def restore(self, model: nn.Module) -> None:
         """Put the real weights back into the model that `fit` left baked."""
+        model = getattr(model, "_orig_mod", model)  # the Trainer too looks through `torch.compile`
         if self._stage is not None or (self.keep_real and not self._has_record_of(model)):
             return
         self._record_of(model, "restore").put_real(model.state_dict())
@@ -86,6 +87,7 @@ class BinarizeWeights(Callback):
         """Put the validated weights into the model that `restore` or `keep_real` left real."""
         if self._stage is not None:
             raise RuntimeError("During a run, use `with binarized(model):` in the place of `bake`.")
+        model = getattr(model, "_orig_mod", model)
         with training_of(model, [], self._plan, self._record_of(model, "bake")):
             pass
 
@@ -171,6 +173,9 @@ class BinarizeWeights(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._running.before_batch(batch_idx)
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._running.watch.before_backward(loss)
+
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.training.synchronize()
 
@@ -186,7 +191,7 @@ class BinarizeWeights(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.average.call("on_train_end")
-        notices.warn_if_never_started(self._running.weights)
+        self._running.weights.warn_if_never_started()
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.average.call("on_validation_epoch_start")
@@ -194,8 +199,9 @@ class BinarizeWeights(Callback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if trainer.state.fn != "fit" and batch_idx == 0:
-            self._running.notice_swapped_weights()
+        self._running.before_evaluation_batch(batch_idx)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._running.average.call("on_validation_epoch_end")
@@ -210,4 +216,4 @@ class BinarizeWeights(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Cover saves that come after the run: `trainer.save_checkpoint`, and those on an exception."""
         if self._stage is None and self._record is not None and self._has_record_of(pl_module):
-            add_to_next_checkpoint(training_of(pl_module, [], self._plan, self._record), pl_module, self.keep_real)
+            add_to_next_checkpoint(pl_module, self._plan, self._record, self.keep_real)

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 
@@ -23,13 +24,17 @@ def forget_scores(trainer: Trainer) -> None:
         callback.best_k_models = dict.fromkeys(callback.best_k_models, worst)
         callback.kth_value, callback.best_model_score, callback.best_model_path = worst, None, ""
         # A save before the next validation would be ranked by the float network's last score.
-        if callback.monitor in trainer.callback_metrics and not _is_watched_at_once(trainer, callback.monitor):
-            trainer.callback_metrics[callback.monitor] = worst
+        if callback.monitor in trainer.callback_metrics:
+            trainer.callback_metrics[callback.monitor] = _tolerated(trainer, callback.monitor, worst)
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau):
             config.scheduler.best, config.scheduler.num_bad_epochs = config.scheduler.mode_worse, 0
 
 
-def _is_watched_at_once(trainer: Trainer, monitor: str) -> bool:
-    """EarlyStopping ends a run on a score that is not finite."""
-    return any(getattr(callback, "monitor", None) == monitor for callback in trainer.early_stopping_callbacks)
+def _tolerated(trainer: Trainer, monitor: str, score: Tensor) -> Tensor:
+    """The nearest to an infinite `score` on which no EarlyStopping ends the run."""
+    for callback in trainer.early_stopping_callbacks:
+        if callback.monitor == monitor:
+            limit = callback.divergence_threshold
+            score = score.nan_to_num() if limit is None else torch.full_like(score, limit)
+    return score

@@ -34,20 +34,14 @@ def describe(weights: Weights) -> str:
     elif isinstance(template, XNORQuantizer) and template.mean_center:
         narrow = [weight for weight in weights.all if not can_centre(weight.filters())]
         lines += [f"Not centred, with one or two input channels a filter: {_names(narrow)}"] if narrow else []
-    if weights.record is None and (baked := [weight for weight in weights.all if weight.is_baked]):
-        lines.append(f"Already quantized, and used as they are: {_names(baked)}")
+    kept = [weight for weight in weights.all if weight.is_baked and weight not in weights.trained()]
+    if weights.record is None and kept:
+        lines.append(f"Already quantized, and used as they are: {_names(kept)}")
     return "\n".join(lines)
 
 
 def check_training(weights: Weights, trainer: Trainer) -> None:
     """Refuse or warn of what would train otherwise than the user expects."""
-    real = [weight for weight in weights.all if not weight.is_baked and not weight.is_flipped]
-    if real and all(weight.looks_baked() for weight in real):
-        rank_zero_warn(
-            "The model's weights are already binary or low-bit, and BinarizeWeights has no real ones for them, so "
-            "training starts from those values. To go on from the real weights, use the same "
-            "callback again or pass `ckpt_path`."
-        )
     for callback in trainer.callbacks if weights.learned() else ():  # type: ignore[attr-defined]
         if isinstance(callback, BaseFinetuning):
             raise ValueError(
@@ -82,15 +76,6 @@ def check_evaluation(weights: Weights) -> None:
         rank_zero_warn(
             f"The quantizer {weights.plan.template()} has its starting parameters, not those that were trained with "
             "these real weights. To score what was validated, pass `ckpt_path`."
-        )
-
-
-def warn_if_never_started(weights: Weights) -> None:
-    """A run may stop early, or be too short to have a step after `start`."""
-    if not weights.started:
-        rank_zero_warn(
-            f"The run ended before BinarizeWeights' `start` of {weights.plan.start}, so the model and its checkpoints "
-            "are in float."
         )
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from torch.optim import Optimizer
 
@@ -18,10 +17,12 @@ from lightning_utils.binary.training.record import KEY, Record
 from lightning_utils.binary.training.running import running
 from lightning_utils.binary.training.weights import Weights
 from lightning_utils.callbacks.binarize import notices
-from lightning_utils.callbacks.binarize.averaging import QuantizerAverage
+from lightning_utils.callbacks.binarize.averaging import QuantizerAverage, with_averaged_quantizers
 from lightning_utils.callbacks.binarize.monitors import forget_scores
 from lightning_utils.callbacks.binarize.watch import Watch
 from lightning_utils.callbacks.module_hook import ModuleHook
+
+UNAVERAGED = "current_model_state"  # where WeightAveraging keeps the weights that are being trained
 
 
 def training_of(
@@ -34,18 +35,25 @@ def training_of(
     return training
 
 
-def add_to_checkpoint(training: QuantizedTraining, checkpoint: dict[str, Any], keep_real: bool) -> None:
+def add_to_checkpoint(
+    training: QuantizedTraining, checkpoint: dict[str, Any], keep_real: bool, averaging: dict[str, Any] | None
+) -> None:
     """Bake the checkpoint's `state_dict`, and put the real weights beside it."""
     ours = training.state_dict(checkpoint["state_dict"])
+    ours[KEY]["averaging"] = averaging
     checkpoint.update({KEY: ours[KEY]} if keep_real else ours)
 
 
-def add_to_next_checkpoint(training: QuantizedTraining, module: LightningModule, keep_real: bool) -> None:
-    """The same, for the checkpoint that is being collected, once all other hooks have had their turn."""
+def add_to_next_checkpoint(module: LightningModule, plan: Plan, record: Record, keep_real: bool) -> None:
+    """The same after a run, for the checkpoint that is being collected, once all other hooks have had their turn."""
 
     def add_once(checkpoint: dict[str, Any]) -> None:
         hook.close()
-        add_to_checkpoint(training, checkpoint, keep_real)
+        saved = record
+        if UNAVERAGED in checkpoint:
+            checkpoint[UNAVERAGED] = {**checkpoint[UNAVERAGED], **record.real}
+            saved = with_averaged_quantizers(record)
+        add_to_checkpoint(training_of(module, [], plan, saved), checkpoint, keep_real, record.averaging)
 
     hook = ExitStack()
     hook.enter_context(ModuleHook(module, "on_save_checkpoint", after=add_once).installed())
@@ -89,7 +97,6 @@ class Stage:
         if self.fitting:
             notices.check_training(self.weights, self.trainer)
             self.average.start(self.weights)
-            self.watch.start(self.weights)
         else:
             notices.check_evaluation(self.weights)
 
@@ -120,10 +127,16 @@ class Stage:
                 self.training.bake()
                 if self.keep_real:
                     self.training.restore()
+                assert self.training.record is not None
+                return replace(self.training.record, averaging=self.average.state())
         return self.training.record
 
     def before_batch(self, batch_idx: int) -> None:
         had_started = self.weights.started
+        if not self.watch.is_watching:  # only now, since the module's own first hooks may add networks to it
+            self.watch.start(self.weights)
+        if batch_idx == 1:  # a moving average that began baked has moved by now
+            self.weights.review()
         self.training.progress = run_progress(self.trainer, batch_idx // self.trainer.accumulate_grad_batches)
         self.training.project()
         if self.weights.started and not had_started:
@@ -135,15 +148,15 @@ class Stage:
         ends_a_short_window = place > 0 and batch_idx + 1 == self.trainer.num_training_batches
         self.training.progress = run_progress(self.trainer, window + ends_a_short_window)
 
-    def notice_swapped_weights(self) -> None:
-        """WeightAveraging swaps its real averages into a baked module as `validate` starts, after `attach`."""
-        if any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
-            self._attach_with([])
+    def before_evaluation_batch(self, batch_idx: int) -> None:
+        """Hooks may have swapped other weights in since `attach`, as weight averaging does."""
+        if batch_idx == 0:
+            self.weights.review(None if self.fitting else self.weights.all)
 
     def _save(self, checkpoint: dict[str, Any]) -> None:
+        averaging = self.average.state()
         with self.average.as_validated():
-            add_to_checkpoint(self.training, checkpoint, self.keep_real)
-        checkpoint[KEY]["averaging"] = self.average.state()
+            add_to_checkpoint(self.training, checkpoint, self.keep_real, averaging)
 
     def _load(self, checkpoint: dict[str, Any]) -> None:
         # The Tuner and FSDP2 load after `attach`. FSDP2 takes state dicts to do so, and leaves none in the checkpoint.
@@ -155,10 +168,10 @@ class Stage:
         if (record := self.training.record) is not None and (self.fitting or self.keep_real):
             if record.belongs_to(checkpoint.get("state_dict", {})):
                 checkpoint["state_dict"].update(record.real)
-            self.average.saved = checkpoint.get(KEY, {}).get("averaging")
+            self.average.saved = record.averaging
         # WeightAveraging would load its real, unaveraged weights over the validated ones.
-        if KEY in checkpoint and not self.fitting and "current_model_state" in checkpoint:
-            checkpoint["current_model_state"] = checkpoint["state_dict"]
+        if KEY in checkpoint and not self.fitting and UNAVERAGED in checkpoint:
+            checkpoint[UNAVERAGED] = checkpoint["state_dict"]
         if was_attached:
             self.attach() if optimizers else self._attach_with([])
 
@@ -167,6 +180,8 @@ class Stage:
             earlier = self.training.record
             return None if self.fitting or earlier is None else earlier.without_weights()
         record = Record.read({"state_dict": self.module.state_dict(), **checkpoint})
-        consequence = "Training goes on with the present ones." if self.fitting else "Its selection of layers is used."
+        consequence = "Training goes on with the present ones."
+        if not self.fitting:
+            consequence = "Its selection of layers is used, and any real weights in it get the present quantizer."
         self.training.plan.warn_of_changes(record, consequence)
         return replace(record, candidates=list(weighted_layers(self.module)))

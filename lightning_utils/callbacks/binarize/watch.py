@@ -8,9 +8,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_utils.binary.layout import weight_of
-from lightning_utils.binary.networks import Layers, parts
-from lightning_utils.binary.selection import usable_layers
+from lightning_utils.binary.layout import weight_of, weighted_layers
+from lightning_utils.binary.networks import Layers, last_layers, parts
+from lightning_utils.binary.selection import trained_networks, usable_layers
+from lightning_utils.binary.training.optimizers import parameters_of
 from lightning_utils.binary.training.overrides import Method, override
 from lightning_utils.binary.training.weights import Weights
 
@@ -25,7 +26,8 @@ class _Entrance:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.called = True
-        if torch.is_grad_enabled() and args and isinstance(args[0], Tensor) and not args[0].requires_grad:
+        is_trained = torch.is_grad_enabled() and weight_of(self.layers[0]).requires_grad
+        if is_trained and args and isinstance(args[0], Tensor) and not args[0].requires_grad:
             self.reads_data = True
         return self.forward(*args, **kwargs)
 
@@ -43,9 +45,16 @@ class Watch:
         self._entrances: dict[str, _Entrance] = {}
         self._overrides = ExitStack()
         self._said: set[str] = set()
+        self._trained_at_first: set[nn.Module] = set()
+        self._has_seen_a_graph = False
+
+    @property
+    def is_watching(self) -> bool:
+        return self._weights is not None
 
     def start(self, weights: Weights) -> None:
         self._weights, found = weights, parts(self.module, usable_layers(self.module))
+        self._trained_at_first = {layer for network in self._trained_networks(weights) for layer in network}
         networks = {name: layers for name, layers in found.items() if len(layers) > 1}
         self._entrances = {name: _Entrance(layers) for name, layers in networks.items() if len(networks) > 1}
         for entrance in self._entrances.values():
@@ -53,6 +62,23 @@ class Watch:
 
     def stop(self) -> None:
         self._overrides.close()
+        self._weights = None
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._has_seen_a_graph or (weights := self._weights) is None:
+            return
+        self._has_seen_a_graph, selection = True, weights.plan.selection
+        if selection.layers is not None or selection.binary_last:
+            return
+        trained = [layer for layer in self._trained_at_first if "weight" in dict(layer.named_parameters())]
+        last = set(last_layers(loss, trained))
+        # Where other layers get no gradient, the selection is about to be made again.
+        ends = {network[-1] for network in self._trained_networks(weights)}
+        if ends & last and (binary := self._names(last & self._quantized())):
+            self._warn(
+                f"{binary} feeds no other layer, so it may be the last layer of a network, but it is quantized: only "
+                f"{self._names(ends)} was taken for that. Pass it in `exclude`, or choose the layers with `layers`."
+            )
 
     def before_validation(self) -> None:
         for entrance in self._entrances.values():
@@ -69,10 +95,12 @@ class Watch:
         for entrance in self._entrances.values():
             entrance.called = False
         if ours and others and not is_sanity_check:
+            # The quantizers of a copy would not follow what those of the trained network learn.
+            has_state = self._weights is not None and any(w.quantizer.state_dict() for w in self._weights.all)
             self._warn(
                 f"Validation runs {', '.join(others)}, with real weights, but BinarizeWeights trains "
-                f"{', '.join(ours)}. Such a score is not that of a low-bit network. If it is a moving average, name "
-                "its layers in `layers` too, or use Lightning's WeightAveraging."
+                f"{', '.join(ours)}. Such a score is not that of a low-bit network. If it is a moving average, use "
+                f"Lightning's WeightAveraging{'' if has_state else ', or name its layers in `layers` too'}."
             )
 
     def after_epoch(self) -> None:
@@ -91,6 +119,19 @@ class Watch:
                 f"first and last layers were counted across {', '.join(self._entrances)}, so its first layer is "
                 "binary, and so may be the last of another. Choose the layers with `layers`."
             )
+        inner = {layer for network in self._trained_networks(weights) for layer in selection.inner(network)}
+        late = self._names(inner - self._trained_at_first - quantized - selection.excluded(self.module))
+        if late and selection.layers is None:
+            self._warn(
+                f"These layers began to train after BinarizeWeights had made its choice, so they are real: {late}. "
+                "Name them in `layers` to have them quantized, or in `exclude`."
+            )
+
+    def _trained_networks(self, weights: Weights) -> list[Layers]:
+        return list(trained_networks(self.module, [parameters_of(each) for each in weights.optimizers]).values())
+
+    def _names(self, layers: set[nn.Module]) -> str:
+        return ", ".join(name for name, layer in weighted_layers(self.module).items() if layer in layers)
 
     def _quantized(self) -> set[nn.Module]:
         weights = self._weights.in_use() if self._weights is not None else []
