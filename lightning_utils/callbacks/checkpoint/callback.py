@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._requirements import refuse_mixed_imports
-from lightning_utils.callbacks.checkpoint_internals import ExtensibleCheckpoint
-from lightning_utils.callbacks.checkpoint_io import (
+from lightning_utils.callbacks.checkpoint.internals import ExtensibleCheckpoint
+from lightning_utils.callbacks.checkpoint.io import (
     AtomicCheckpointIO,
     exists,
     is_beyond,
