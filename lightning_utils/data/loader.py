@@ -1,5 +1,6 @@
 """DataLoaders over whole batches."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,25 +10,33 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
+from lightning_utils._loop import batches_done, set_batches_done
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.dataset import BatchedSplit, ImageSplit, already_batched
 from lightning_utils.data.samplers import EpochSampler, ExactSampler, RankEpochSampler
 
-STATE = Format("The checkpoint's loader state")
+# Version 1 counted batches, of a size that it did not note.
+STATE = Format("The checkpoint's loader state", [lambda old: {**old, "images_each": None, "offset": 0}])
 
 
 class TrainLoader(DataLoader):
-    """A DataLoader that goes on in mid-epoch where a resumed run left off."""
+    """A DataLoader that goes on in mid-epoch where a resumed run left off, also with other batches or ranks."""
 
     trainer: Trainer | None = None
     _fresh = True
     _position = (0, 0)  # the epoch, and the batches handed out in it
-    _resume_at = (-1, 0)
+    _offset = 0  # the images served in that epoch, beyond what those batches would hold at the present size
+    _is_resumed = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Lightning calls `iter` before it has restored its position, so nothing may start until `next`.
         fresh, self._fresh = self._fresh, False
         return self._batches(fresh)
+
+    @property
+    def _images_each(self) -> int:
+        """The images that all ranks together take for a batch."""
+        return (self.batch_size or 1) * getattr(self.sampler, "num_replicas", 1)
 
     def _batches(self, fresh: bool) -> Iterator[Any]:
         sampler, epoch, done = self.sampler, 0, 0
@@ -36,11 +45,13 @@ class TrainLoader(DataLoader):
             if trainer is not None:
                 sampler.set_epoch(trainer.current_epoch)
             epoch = sampler.begin()
+            is_resumed, self._is_resumed = self._is_resumed and epoch == self._position[0], False
             if trainer is not None and fresh:
-                done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-            elif trainer is None and epoch == self._resume_at[0]:
-                done = self._resume_at[1]
-            sampler.skip, self._resume_at = done * (self.batch_size or 1), (-1, 0)
+                done = batches_done(trainer)
+            elif trainer is None and is_resumed:
+                done = self._position[1]
+            self._offset *= epoch == self._position[0]
+            sampler.skip = done * self._images_each + self._offset * (is_resumed and (fresh or trainer is None))
         batches: Iterator[Any]
         if self.num_workers or self.pin_memory or self.batch_sampler is None:
             batches = super().__iter__()
@@ -57,16 +68,29 @@ class TrainLoader(DataLoader):
         return trainer if any(self is x for x in CombinedLoader(trainer.train_dataloader).flattened) else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, for a Trainer that was given the loader and not the DataModule."""
-        return STATE.stamp({"seed": getattr(self.sampler, "run_seed", None), "position": list(self._position)})
+        """Where the loader is. Its position has `images_each * batches + offset` images behind it."""
+        place = {"position": list(self._position), "images_each": self._images_each, "offset": self._offset}
+        return STATE.stamp({"seed": getattr(self.sampler, "run_seed", None), **place})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "version" not in state:  # the checkpoint is from a run on another kind of loader
             return
-        state = STATE.read(state)
-        if isinstance(self.sampler, EpochSampler):
-            self.sampler.run_seed = state["seed"]
-            self._resume_at = (state["position"][0], state["position"][1])
+        state, sampler, trainer = STATE.read(state), self.sampler, self._driving_trainer()
+        if not isinstance(sampler, EpochSampler):
+            return
+        sampler.run_seed, (epoch, done) = state["seed"], state["position"]
+        if trainer is not None:  # which knows better, since a batch may be handed out and not trained on
+            done = batches_done(trainer) * (epoch == trainer.current_epoch)
+        served = done and done * (state["images_each"] or self._images_each) + state["offset"]
+        if done and state["images_each"] not in (None, self._images_each):
+            # Count so many as done that the epoch's last batch is the one with its last images.
+            remaining = (math.floor if self.drop_last else math.ceil)(
+                sampler.share_after(served) / (self.batch_size or 1)
+            )
+            done = len(self) - remaining
+            if trainer is not None:
+                set_batches_done(trainer, done)
+        self._position, self._offset, self._is_resumed = (epoch, done), served - done * self._images_each, True
 
 
 @dataclass

@@ -25,7 +25,7 @@ class EpochSampler(Sampler[int]):
     def __init__(self, dataset: BatchedSplit, *, shuffle: bool, drop_last: bool, seed: int | None) -> None:
         self.split, self.shuffle, self.drop_last, self.run_seed = dataset, shuffle, drop_last, seed
         self.epoch = 0
-        self.skip = 0  # samples to leave out of the next pass
+        self.skip = 0  # the images that all ranks together have served, to leave out of the next pass
         self._advance = False
 
     def set_epoch(self, epoch: int) -> None:
@@ -42,7 +42,11 @@ class EpochSampler(Sampler[int]):
         return self.epoch
 
     def __len__(self) -> int:
-        return (math.floor if self.drop_last else math.ceil)(len(self.split) / self.num_replicas)
+        return self.share_after(0)
+
+    def share_after(self, served: int) -> int:
+        """How many images each rank gets of those that remain."""
+        return (math.floor if self.drop_last else math.ceil)(max(len(self.split) - served, 0) / self.num_replicas)
 
     def __iter__(self) -> Iterator[int]:
         self.begin()
@@ -50,9 +54,9 @@ class EpochSampler(Sampler[int]):
         self.split.seed_and_epoch.copy_(torch.tensor(key))
         order = np.random.RandomState([*key, 0]).permutation(count) if self.shuffle else np.arange(count)
         # Ranks must take equally many steps, so a few images repeat, as with DistributedSampler.
-        mine = np.resize(order, len(self) * self.num_replicas)[self.rank :: self.num_replicas]
         skip, self.skip, self._advance = self.skip, 0, True
-        return iter(mine[skip:].tolist())
+        remaining = np.resize(order, skip + self.share_after(skip) * self.num_replicas)[skip:]
+        return iter(remaining[self.rank :: self.num_replicas].tolist())
 
 
 class RankEpochSampler(EpochSampler, DistributedSampler):

@@ -200,7 +200,7 @@ def test_a_full_disk(monkeypatch):
 
 def test_kills_while_saving():
     result = python(
-        f"import runpy; runpy.run_path({str(ROOT / 'tests/kill_while_saving.py')!r}, run_name='__main__')", 4
+        f"import runpy; runpy.run_path({str(ROOT / 'tests/restarts/kill_while_saving.py')!r}, run_name='__main__')", 4
     )
     assert result.returncode == 0, result.stderr
     assert "4 kills" in result.stdout
@@ -251,29 +251,6 @@ def test_a_folder_that_cannot_be_written_fails_before_training():
 def test_it_takes_the_options_of_model_checkpoint():
     missing = inspect.signature(ModelCheckpoint).parameters.keys() - inspect.signature(TemplateCheckpoint).parameters
     assert missing == {"dirpath", "filename", "enable_version_counter", "auto_insert_metric_name"}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "_find_last_checkpoints",
-        "_last_global_step_saved",
-        "_monitor_candidates",
-        "_save_checkpoint",
-        "_save_last_checkpoint",
-        "_save_topk_checkpoint",
-        "_should_save_on_train_epoch_end",
-        "_should_skip_saving_checkpoint",
-    ],
-)
-def test_lightning_still_has_the_private_name(name):
-    assert hasattr(ModelCheckpoint(), name)
-
-
-def test_lightning_still_has_the_loop_state_that_we_read():
-    loop = trainer().fit_loop
-    assert not loop.restarted_on_epoch_end
-    assert loop.epoch_progress.total.processed == loop.epoch_loop.batch_progress.current.ready == 0
 
 
 @pytest.mark.parametrize(

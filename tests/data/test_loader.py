@@ -97,8 +97,9 @@ def test_a_stopped_run_goes_on_where_it_stopped(cifar, stop, how):
             saver,
             LambdaCallback(on_train_batch_end=lambda run, *_: setattr(run, "should_stop", run.global_step == stop)),
         )
+    start = f"{stop}.pt" if how == "should_stop" else "last"  # with "last", a job that was told to stop stays so
     assert_identical(
-        seen(cifar(), saver, seed=2, ckpt_path="last", max_steps=12 if how == "max_steps" else -1), whole[stop:]
+        seen(cifar(), saver, seed=2, ckpt_path=start, max_steps=12 if how == "max_steps" else -1), whole[stop:]
     )
 
 

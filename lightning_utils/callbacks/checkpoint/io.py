@@ -1,7 +1,9 @@
-"""Safe saving of checkpoints, and the search for the newest one."""
+"""Write checkpoints safely, and look into them without loading them."""
 
+import io
+import pickle
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import fsspec
@@ -10,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
 from lightning_utils.checkpoints.atomic import atomic_write
-from lightning_utils.checkpoints.path import CheckpointPath, local_path, state_file
+from lightning_utils.checkpoints.path import local_path, state_file
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -36,45 +38,48 @@ def exists(path: str) -> bool:
     return filesystem.exists(inner)
 
 
-def _check_whole(path: str, earlier: Sequence[str]) -> None:
-    """Raise if `path` fails its checksums, which `torch.load` does not look at."""
+def is_intact(path: str) -> bool:
+    """Whether a file of `torch.save` passes its checksums, which `torch.load` does not look at."""
     filesystem, inner = fsspec.core.url_to_fs(state_file(path))
     with filesystem.open(inner) as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                if not any(member.CRC for member in archive.infolist()) or archive.testzip() is None:
-                    return
+                return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
         except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-            pass
-    remedy = (
-        f"The one before it is {earlier[-1]}: move the damaged file away to go on from there."
-        if earlier
-        else "There is no earlier one: move it away to start afresh."
-    )
-    raise ValueError(f"The newest checkpoint, {path}, is damaged. {remedy}")
+            return False
 
 
-def is_beyond(plugin: CheckpointIO, path: str, step: int) -> bool:
-    """Whether the checkpoint in `path` lies beyond the optimizer step at which a run starts."""
+class _TakesItems(type):
+    def __setitem__(cls, key: Any, value: Any) -> None:
+        pass
+
+
+class _Unread(metaclass=_TakesItems):
+    """Stands for any class, function, tensor or object in a checkpoint, and takes whatever a pickle does to one."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls
+
+    __setstate__ = append = extend = add = staticmethod(lambda value: None)
+
+
+class _PlainValues(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Unread
+
+    def persistent_load(self, identifier: Any) -> Any:
+        return _Unread
+
+
+def plain_values(path: str) -> dict[str, Any]:
+    """The numbers, strings, lists and dicts of a checkpoint. It reads no tensor, and neither imports nor runs code."""
+    filesystem, inner = fsspec.core.url_to_fs(state_file(path))
     try:
-        return step == 0 or plugin.load_checkpoint(state_file(path))["global_step"] > step
-    except Exception:  # a file that cannot be read is not the one that the run came from
-        return True
-
-
-def newest_file(plugin: CheckpointIO, places: Sequence[tuple[CheckpointPath, str]]) -> str | None:
-    """The file with the most steps behind it, among templates and their `save_last` files. The first wins a tie."""
-    candidates = []
-    for files, last in places:
-        numbered = [files.path(number) for number in files.steps()]
-        candidates += [(last, numbered)] if exists(last) else []
-        candidates += [(numbered[-1], numbered[:-1])] if numbered else []
-    for path, earlier in candidates if is_default(plugin) else ():
-        _check_whole(path, earlier)
-    paths = [path for path, _ in candidates]
-    if len(paths) > 1:
-        return max(paths, key=lambda path: plugin.load_checkpoint(state_file(path))["global_step"])
-    return paths[0] if paths else None
+        with filesystem.open(inner) as file, zipfile.ZipFile(file) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return _PlainValues(io.BytesIO(archive.read(name))).load()
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is damaged, or was not written by `torch.save`. Move it away.") from error
 
 
 def on_rank_zero(trainer: Trainer, look: Callable[[], Any]) -> Any:
@@ -83,9 +88,9 @@ def on_rank_zero(trainer: Trainer, look: Callable[[], Any]) -> Any:
     if trainer.is_global_zero:
         try:
             answer = look()
-        except OSError as error:
+        except (OSError, ValueError) as error:
             answer = error
     answer = trainer.strategy.broadcast(answer)
-    if isinstance(answer, OSError):
+    if isinstance(answer, OSError | ValueError):
         raise answer
     return answer

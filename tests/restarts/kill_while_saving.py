@@ -1,6 +1,6 @@
 """Kill a job at random moments while it saves, restart it each time, and check every file that it leaves.
 
-python tests/kill_while_saving.py [KILLS]
+python tests/restarts/kill_while_saving.py [KILLS]
 """
 
 import logging
