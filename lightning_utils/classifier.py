@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 from torchmetrics import MetricCollection
 
 from lightning_utils._arguments import real_number, whole_number
+from lightning_utils._loop import batches_done
 from lightning_utils._progress import run_progress
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
@@ -27,6 +28,8 @@ from lightning_utils.metrics.loss import MeanLoss
 from lightning_utils.metrics.topk import TopKAccuracy
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
 from lightning_utils.schedules import Schedule
+
+_NEVER = 2**62  # epochs
 
 
 def _not_to_save(frame: Any) -> list[str]:
@@ -186,11 +189,29 @@ class ImageClassifier(LightningModule):
                 raise
             raise ValueError(f"{error}. CosineSchedule and TriangleSchedule span the run without that.") from error
         interval = self._lr_interval or ("step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch")
-        monitor = "val_loss" if isinstance(scheduler, ReduceLROnPlateau) else None
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": scheduler, "interval": interval, "monitor": monitor},
-        }
+        config: dict[str, Any] = {"scheduler": scheduler, "interval": interval}
+        if isinstance(scheduler, ReduceLROnPlateau):
+            # Lightning can count only epochs or batches, so for any other rhythm `on_validation_end` steps it.
+            epochs = self.trainer.check_val_every_n_epoch if interval == "epoch" else None
+            config.update(monitor="val_loss", interval="epoch", frequency=epochs or _NEVER)
+        return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def on_train_start(self) -> None:
+        trainer, data = self.trainer, getattr(self.trainer, "datamodule", None)
+        on_plateau = any(
+            config.reduce_on_plateau and config.monitor == "val_loss" for config in trainer.lr_scheduler_configs
+        )
+        if on_plateau and (not trainer.enable_validation or (data is not None and data.val_dataloader() == [])):
+            raise ValueError(
+                "ReduceLROnPlateau follows `val_loss`, but this run does not validate. Give it validation data, with "
+                "`val_split` and `limit_val_batches` above 0, or choose a schedule such as CosineSchedule."
+            )
+
+    def on_validation_end(self) -> None:
+        trainer = self.trainer
+        for config in trainer.lr_scheduler_configs if trainer.state.fn == "fit" and not trainer.sanity_checking else ():
+            if config.frequency == _NEVER:
+                self.lr_scheduler_step(config.scheduler, trainer.callback_metrics["val_loss"])
 
     def _optimizer(self) -> Optimizer:
         if self._binary_group is None:
@@ -210,7 +231,7 @@ class ImageClassifier(LightningModule):
         trainer = self.trainer
         if not steps_taken:
             return schedule.factor(min((trainer.global_step + 0.5) / self._total_steps(), 1.0))
-        steps_in_epoch = trainer.fit_loop.batch_idx // trainer.accumulate_grad_batches + 1
+        steps_in_epoch = (batches_done(trainer) - 1) // trainer.accumulate_grad_batches + 1
         return schedule.factor(run_progress(trainer, steps_in_epoch, ahead=0.5) or 0.0)
 
     def _total_steps(self) -> int:
