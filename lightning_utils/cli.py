@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_utils.binary.packing import pack_state
@@ -88,6 +89,19 @@ class _WritePredictions(BasePredictionWriter):
             rank_zero_info(f"Predictions are in {path}")
 
 
+def _keep_earlier_rows(logger: CSVLogger) -> None:
+    """The logger deletes its table as it starts, so it is given the rows of the earlier starts back at once."""
+    filesystem, path = fsspec.core.url_to_fs(os.path.join(logger.log_dir, "metrics.csv"))
+    if not filesystem.exists(path):
+        return
+    with filesystem.open(path, "r", newline="", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if None not in row.values()]  # a kill may have cut the last short
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Experiment logs directory")
+        logger.experiment.metrics += rows
+    logger.experiment.save()
+
+
 def _mean(data: ImageDataModule) -> list[float] | None:
     return None if data.is_normalized else list(data.mean)
 
@@ -105,10 +119,14 @@ class _CLI(LightningCLI):
         parser.link_arguments("data", "model.std", compute_fn=_std, apply_on="instantiate")
 
     def after_instantiate_classes(self) -> None:
+        ckpt_path = self.config[self.subcommand].ckpt_path
+        for logger in self.trainer.loggers if ckpt_path and self.trainer.is_global_zero else ():
+            if isinstance(logger, CSVLogger):
+                _keep_earlier_rows(logger)
         if self.subcommand == "fit":
             return
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        if self.config[self.subcommand].ckpt_path is None:
+        if ckpt_path is None:
             rank_zero_warn("There is no `--ckpt_path`, so the network is evaluated with its untrained weights.")
         else:
             callbacks.append(_RequireCheckpoint())
@@ -120,11 +138,14 @@ def _export(args: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("lightning-utils export", description="Pack binary and ternary weights.")
     parser.add_argument("checkpoint", help="a checkpoint of a run with BinarizeWeights, or a state dict")
     parser.add_argument("file", help="the safetensors file to write, for `load_packed`")
+    parser.add_argument(
+        "--weights_only", choices=["true", "false"], default="true", help="false lets the checkpoint run any code"
+    )
     options = parser.parse_args(args)
     try:
         if os.path.exists(options.file) and os.path.samefile(options.checkpoint, options.file):
             raise ValueError("The packed file would replace the checkpoint, and its real weights. Choose another name.")
-        state = read_state_dict(options.checkpoint)
+        state = read_state_dict(options.checkpoint, options.weights_only == "true")
         report = pack_state(state, options.file)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")

@@ -28,8 +28,8 @@ def _harmless_globals() -> list[Any]:
     return allowed
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> Any:
-    """Read a `torch.save` file onto the CPU, under `weights_only`."""
+def read_checkpoint(path: str | os.PathLike[str], weights_only: bool = True) -> Any:
+    """Read a `torch.save` file onto the CPU."""
     local = local_path(path)
     # Leaving `safe_globals` removes its entries, also those that the user had allowed before.
     known = torch.serialization.get_safe_globals()
@@ -37,20 +37,22 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Any:
     with open(local, "rb") if local else fsspec.open(os.fspath(path)) as file:
         try:
             with torch.serialization.safe_globals(allowed):
-                return torch.load(file, map_location="cpu", weights_only=True)
+                return torch.load(file, map_location="cpu", weights_only=weights_only)
         except Exception as error:
+            if not weights_only:  # the file's own code may have failed
+                raise
             if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
                 raise ValueError(
                     f"{path} holds a pickled {found[1]}, which `weights_only` loading refuses because it could "
-                    "run code. Save `model.state_dict()` instead or, if you trust the file, allow that class "
-                    "with `torch.serialization.add_safe_globals`."
+                    "run code. Save `model.state_dict()` instead or, if you trust the file, set `weights_only` to "
+                    "false or allow that class with `torch.serialization.add_safe_globals`."
                 ) from error
             raise ValueError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.") from error
 
 
-def read_state_dict(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_state_dict(path: str | os.PathLike[str], weights_only: bool = True) -> dict[str, Any]:
     """Find the state dict in a `torch.save` file."""
-    content = read_checkpoint(path)
+    content = read_checkpoint(path, weights_only)
     if isinstance(content, Mapping):
         for candidate in (*(content.get(name) for name in _CONTAINERS), content):
             if isinstance(candidate, Mapping) and any(isinstance(v, Tensor) for v in candidate.values()):
@@ -103,8 +105,8 @@ def load_state(model: nn.Module, state: Mapping[str, Any], source: object) -> No
     model.load_state_dict(present)
 
 
-def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Load the weights in `path` into `model`, from any device and without running pickled code.
+def load_weights(model: nn.Module, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
+    """Load the weights in `path` into `model`, from any device. Only `weights_only=False` runs pickled code.
 
     The file holds a state dict, bare or under "state_dict", "model", "model_state_dict" or "net". Its keys
     and the model's may or may not start with `module.`, `_orig_mod.` or `net.`.
@@ -113,4 +115,4 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
         ValueError: If keys are missing, unexpected or of another shape. They are named, and the model is
             unchanged.
     """
-    load_state(model, read_state_dict(path), path)
+    load_state(model, read_state_dict(path, weights_only), path)
