@@ -68,6 +68,7 @@ def test_a_config_and_weights_from_the_command_line_of_0_1_still_open(monkeypatc
         ("BinarizeWeights", lambda saved: saved["binarize_weights"]),
         ("TemplateCheckpoint", lambda saved: next(state for state in saved["callbacks"].values() if "saved" in state)),
         ("DigitsDataModule", lambda saved: saved["DigitsDataModule"]),
+        ("restart", lambda saved: saved.setdefault("restart", {})),
         ("loader", lambda saved: saved["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]),
     ],
 )

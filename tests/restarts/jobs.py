@@ -1,0 +1,224 @@
+"""Small training jobs, each described by a dict of options, and what one ends with."""
+
+import os
+import random
+from datetime import timedelta
+from functools import partial
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import callbacks as stock
+from torch import nn
+from torch.optim import lr_scheduler, swa_utils
+from torchvision import transforms
+
+import lightning_utils as lu
+from lightning_utils import binary, schedules
+from lightning_utils.attacks import PGD
+
+# For each option, its values. The first is the plainest, and what a job has that leaves the option out.
+OPTIONS = {
+    "limit": ["epochs", "steps", "steps in an epoch", "both", "both, epochs first"],
+    "saver": ["step", "2 steps", "3 steps", "epoch", "2 epochs", "time", "best", "best by steps", "after validation"],
+    "keep": ["all", "newest", "two", "last", "link"],
+    "second_saver": [None, "step", "3 steps", "epoch", "best", "weights"],
+    "on_exception": [False, True],
+    "validation": ["epoch", "none", "each batch", "2 batches", "3 batches", "2 epochs", "7 steps", "limited"],
+    "sanity": [0, 1],
+    "accumulate": [1, 2, 3, "scheduled"],
+    "limit_train": [1.0, 3, 0.8],
+    "data": ["plain", "augmented", "drop_last", "unshuffled", "transforms", "reloaded"],
+    "noise": [None, "dropout", "numpy", "attack"],
+    "method": [None, "XNOR", "LearnedScale", "IRNet", "ReCU", "Ternary", "BitNet", "start", "Bop"],
+    "optimizer": ["sgd", "adam"],
+    "schedule": [None, "cosine", "epoch", "step", "one cycle", "plateau", "plateau by validation"],
+    "average": [None, "steps", "epochs"],
+    "stop": [None, "early", "early, later", "threshold"],
+    "other": [None, "best", "statistics", "robustness", "timer"],
+    "precision": ["32-true", "bf16-mixed"],
+}
+LIMITS = {
+    "epochs": {"max_epochs": 3},
+    "steps": {"max_steps": 10, "max_epochs": -1},
+    "steps in an epoch": {"max_steps": 7, "max_epochs": -1},
+    "both": {"max_steps": 8, "max_epochs": 3},
+    "both, epochs first": {"max_steps": 99, "max_epochs": 3},
+}
+VALIDATION = {
+    "epoch": {},
+    "none": {"limit_val_batches": 0},
+    "each batch": {"val_check_interval": 1},
+    "2 batches": {"val_check_interval": 2},
+    "3 batches": {"val_check_interval": 3},
+    "2 epochs": {"check_val_every_n_epoch": 2},
+    "7 steps": {"val_check_interval": 7, "check_val_every_n_epoch": None},
+    "limited": {"limit_val_batches": 1},
+}
+BEST = {"monitor": "val_loss", "save_top_k": 2}
+SAVERS = {
+    "step": {"every_n_train_steps": 1},
+    "2 steps": {"every_n_train_steps": 2},
+    "3 steps": {"every_n_train_steps": 3},
+    "epoch": {"unit": "epoch"},
+    "2 epochs": {"every_n_epochs": 2},
+    "time": {"train_time_interval": timedelta(milliseconds=5)},
+    "best": BEST,
+    "best by steps": {**BEST, "every_n_train_steps": 2},
+    "after validation": {"save_on_train_epoch_end": False},
+    "weights": {"every_n_train_steps": 2, "save_weights_only": True},
+}
+PLATEAU = partial(lr_scheduler.ReduceLROnPlateau, patience=0, threshold=0.5, factor=0.5)
+SCHEDULES = {
+    None: {},
+    "cosine": {"lr_scheduler": schedules.CosineSchedule()},
+    "epoch": {"lr_scheduler": partial(lr_scheduler.StepLR, step_size=1, gamma=0.5)},
+    "step": {"lr_scheduler": partial(lr_scheduler.ExponentialLR, gamma=0.9), "lr_interval": "step"},
+    "one cycle": {"lr_scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1, cycle_momentum=False, total_steps=99)},
+    "plateau": {"lr_scheduler": PLATEAU},
+    "plateau by validation": {"lr_scheduler": PLATEAU, "lr_interval": "step"},
+}
+STOPS = {"early": {"min_delta": 9, "patience": 1}, "threshold": {"stopping_threshold": 9}}
+STOPS["early, later"] = STOPS["early"]
+
+
+def draw_job(generator):
+    """About half of the options are left out."""
+    return {name: generator.choice(values[1:]) for name, values in OPTIONS.items() if generator.random() < 0.5}
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x * (1 + self.training * (np.random.rand() + random.random()) / 4)
+
+
+class EpochAverage(stock.WeightAveraging):
+    def should_update(self, step_idx=None, epoch_idx=None):
+        return epoch_idx is not None
+
+
+class Job:
+    """All that one start of a job builds, as its command would."""
+
+    def __init__(self, options, folder):
+        self.options = {name: values[0] for name, values in OPTIONS.items()} | options
+        vars(self).update(self.options)
+        # Nothing can follow a score before its first validation.
+        self.has_score = self.validation not in ("none", "2 epochs", "7 steps")
+        seed_everything(0, verbose=False)
+        self.model, self.datamodule = self._model(), self._data()
+        self.savers = [self._saver(f"{folder}/a.%.pt", self.saver, self.keep, self.on_exception)]
+        if self.second_saver:
+            self.savers.append(self._saver(f"{folder}/b.%.pt", self.second_saver, "all", False))
+        self.callbacks = list(self._callbacks(folder))
+
+    def _model(self):
+        noise = {"dropout": nn.Dropout(0.3), "numpy": Noise()}.get(self.noise, nn.Identity())
+        hidden = nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Tanh(), noise, nn.Linear(8, 8), nn.Tanh()
+        optimizer = {"sgd": partial(torch.optim.SGD, lr=0.1, momentum=0.9), "adam": partial(torch.optim.Adam, lr=0.05)}
+        can_schedule = self.validation != "none" or "plateau" not in str(self.schedule)
+        return lu.ImageClassifier(
+            nn.Sequential(nn.Flatten(), *hidden, nn.Linear(8, 2)),
+            2,
+            optimizer=partial(binary.Bop, adaptivity=0.3) if self.method == "Bop" else optimizer[self.optimizer],
+            attack=PGD(0.1, steps=1) if self.noise == "attack" else None,
+            **SCHEDULES[self.schedule if can_schedule else None],
+        )
+
+    def _data(self):
+        """Five batches an epoch, of which the last is short."""
+        options = {
+            "augmented": {"augment": True},
+            "drop_last": {"drop_last": True},
+            "unshuffled": {"shuffle": False},
+            "transforms": {
+                "train_transforms": transforms.Compose([transforms.RandomHorizontalFlip(), transforms.ToTensor()])
+            },
+        }.get(self.data, {})
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        images = torch.rand(52, 1, 4, 4, generator=torch.Generator().manual_seed(0))
+        sizes = {"val_split": 12, "test_split": 2, "batch_size": 8 // ranks}
+        return lu.TensorDataModule(images, torch.arange(52) % 2, **sizes, **options)
+
+    def _saver(self, template, kind, keep, on_exception):
+        options = SAVERS["step" if "best" in kind and self.validation == "none" else kind]
+        if "monitor" in options:
+            kept = {"newest": {"save_top_k": 1}, "last": {"save_last": True}, "link": {"save_last": True}}
+        else:
+            kept = {"newest": {"keep_last": 1}, "two": {"keep_last": 2}, "link": {"save_last": "link"}}
+            kept["last"] = {"save_last": True, "keep_last": 1}
+        return lu.TemplateCheckpoint(template, **{**options, **kept.get(keep, {})}, save_on_exception=on_exception)
+
+    def _callbacks(self, folder):
+        if self.method in ("XNOR", "Bop"):
+            yield lu.BinarizeWeights()
+        elif self.method == "start":
+            yield lu.BinarizeWeights(start=0.4, quantizer=binary.LearnedScaleQuantizer())
+        elif self.method:
+            yield lu.BinarizeWeights(quantizer=getattr(binary, f"{self.method}Quantizer")())
+        if self.average:
+            kind = EpochAverage if self.average == "epochs" else stock.WeightAveraging
+            yield kind(avg_fn=swa_utils.get_ema_avg_fn(0.7))
+        if self.accumulate == "scheduled":
+            yield stock.GradientAccumulationScheduler({0: 1, 1: 3, 2: 2})
+        if self.stop and self.validation != "none":
+            yield stock.EarlyStopping("val_loss", **STOPS[self.stop])
+        if self.other == "best" and self.has_score:
+            yield stock.ModelCheckpoint(f"{folder}/stock", monitor="val_loss")
+        elif self.other == "statistics":
+            yield lu.WeightStatistics(2)
+        elif self.other == "robustness":
+            yield lu.AdversarialEvaluation(PGD(0.1, steps=1))
+        elif self.other == "timer":
+            yield stock.Timer("01:00:00:00")
+
+    def fit(self, before=(), between=(), after=(), **options):
+        """Run it, with more callbacks before all others, between the savers, and after all."""
+        self.trainer = Trainer(
+            callbacks=[*before, *self.callbacks, self.savers[0], *between, *self.savers[1:], *after],
+            accelerator="cpu",
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=self.sanity,
+            accumulate_grad_batches=1 if self.accumulate == "scheduled" else self.accumulate,
+            limit_train_batches=self.limit_train,
+            reload_dataloaders_every_n_epochs=int(self.data == "reloaded"),
+            min_epochs=2 if self.stop == "early, later" else None,
+            precision=self.precision,
+            **{**LIMITS[self.limit], **VALIDATION[self.validation], **options},
+        )
+        self.trainer.fit(self.model, self.datamodule, ckpt_path="last")
+        return self
+
+    def result(self):
+        """What the promise covers. The files come apart, since the clock or a kill may have triggered some."""
+        trainer = self.trainer
+        ranking = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "monitor", None)]
+        return {
+            "weights": self.model.state_dict(),
+            "optimizer": trainer.optimizers[0].state_dict(),
+            "schedule": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            "steps": trainer.global_step,
+            "best score": [saver.best_model_score for saver in ranking],
+            "best file": [os.path.basename(saver.best_model_path) for saver in ranking if saver in self.savers],
+            "files": [_files_of(saver.dirpath, prefix) for saver, prefix in zip(self.savers, "ab", strict=False)],
+        }
+
+
+def _files_of(folder, prefix):
+    names = sorted(name for name in os.listdir(folder) if name.lstrip(".").startswith(prefix))
+    loaded = {name: torch.load(os.path.join(folder, name), weights_only=True) for name in names}
+    return {name: {key: each.get(key) for key in ("global_step", "state_dict")} for name, each in loaded.items()}
+
+
+def differences(actual, expected, path=""):
+    """The places at which two results are not the same, bit for bit."""
+    if isinstance(expected, dict | list | tuple) and type(actual) is type(expected):
+        one, other = (x if isinstance(x, dict) else dict(enumerate(x)) for x in (actual, expected))
+        if one.keys() != other.keys():
+            return [f"{path}: {list(one)} for {list(other)}"]
+        return [found for key in other for found in differences(one[key], other[key], f"{path}/{key}")]
+    if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+        return [] if torch.equal(actual, expected) else [path]
+    return [] if actual == expected else [f"{path}: {actual} for {expected}"]
