@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,18 +18,21 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 from torchmetrics import MetricCollection
 
 from lightning_utils._arguments import real_number, whole_number
+from lightning_utils._checks import PendingChecks
 from lightning_utils._loop import batches_done
 from lightning_utils._progress import run_progress
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.binary.bop import ModelParameters
 from lightning_utils.binary.helpers import binary_parameter_groups
+from lightning_utils.metrics.counts import checked_labels
 from lightning_utils.metrics.loss import MeanLoss
 from lightning_utils.metrics.topk import TopKAccuracy
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
 from lightning_utils.schedules import Schedule
 
 _NEVER = 2**62  # epochs
+_IGNORED_LABEL = -100  # by `cross_entropy`
 
 
 def _not_to_save(frame: Any) -> list[str]:
@@ -135,15 +138,40 @@ class ImageClassifier(LightningModule):
             )
         return scores.to(torch.promote_types(scores.dtype, torch.float32))
 
+    @cached_property
+    def _pending_checks(self) -> PendingChecks:
+        return PendingChecks()
+
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         images, labels = batch[:2]
+        if not (labels.is_cpu or labels.is_cuda or labels.is_floating_point()):
+            with self._pending_checks.collecting():  # Apple's cross-entropy takes any label in silence
+                checked_labels("labels", labels.masked_fill(labels == _IGNORED_LABEL, 0), self.num_classes)
         if self.attack is not None:
             epochs = self.current_epoch + (batch_idx + 1) / self.trainer.num_training_batches
             fraction = epochs / self.attack_warmup_epochs if self.attack_warmup_epochs else 1.0
-            images = run_attack(weakened(self.attack, fraction), self, images, labels)
+            with self._pending_checks.collecting():
+                images = run_attack(weakened(self.attack, fraction), self, images, labels)
         loss = functional.cross_entropy(self._scores(images), labels, label_smoothing=self.label_smoothing)
-        self.log("train_loss", loss, prog_bar=True, batch_size=len(images))
+        # For the bar, Lightning would wait for the device at every step, even if there is no bar.
+        self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(images))
+        if not loss.is_cpu and self._trainer is not None:
+            self._read_from_device(loss, batch_idx)
         return loss
+
+    def _read_from_device(self, loss: Tensor, batch_idx: int) -> None:
+        """Make the pending checks at both ends of an epoch, and show the loss there and as often as it is logged."""
+        trainer = self.trainer
+        at_an_end = batch_idx in (0, trainer.num_training_batches - 1)
+        if at_an_end:
+            self._pending_checks.run()
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_logged = interval and (batch_idx + 1) % (interval * trainer.accumulate_grad_batches) == 0
+        if trainer.progress_bar_callback is not None and (at_an_end or is_logged):
+            trainer.progress_bar_metrics["train_loss"] = loss.item()
+
+    def on_train_epoch_end(self) -> None:
+        self._pending_checks.run()  # of an epoch that was cut short, or whose length was unknown
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         self._evaluate(batch, self.val_metrics, self.val_loss)
@@ -156,11 +184,14 @@ class ImageClassifier(LightningModule):
         # A rank gets an empty batch when there are fewer images than ranks, and not every network takes one.
         scores = self._scores(images if len(images) else images.new_zeros(1, *images.shape[1:]))[: len(images)]
         metrics.update(scores, labels)
+        # Off the CPU the metrics report a label that is no class later, and the loss must not trip over it first.
+        labels = labels if labels.is_cpu else labels.clamp(0, self.num_classes - 1)
         loss.update(functional.cross_entropy(scores, labels, reduction="none"))
         self.log_dict(metrics, prog_bar=True)
         self.log(f"{metrics.prefix}loss", loss)
 
     def on_validation_epoch_start(self) -> None:
+        self._pending_checks.run()
         # Lightning resets them after an epoch, but not after an interrupted one.
         self.val_metrics.reset()
         self.val_loss.reset()

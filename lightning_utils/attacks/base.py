@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._checks import check_range
+
 
 @contextmanager
 def attack_mode(model: Callable, *, snapshot: bool = False) -> Iterator[None]:
@@ -55,12 +57,7 @@ class Attack(ABC):
             )
         if not len(images):
             return images.detach().clone()
-        low, high = torch.stack(images.detach().aminmax()).tolist()
-        if not (low >= 0 and high <= 1):
-            raise ValueError(
-                f"Attacks need images in [0, 1], but these range from {low:.3g} to {high:.3g}. Use the DataModule's "
-                "`normalize=False`, and normalize inside the model with `mean` and `std`."
-            )
+        check_range(images, _verify_pixels)
         with attack_mode(model):
             return self.perturb(model, images.detach().clone(), labels.long().clone()).detach()
 
@@ -71,6 +68,14 @@ class Attack(ABC):
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({options})"
+
+
+def _verify_pixels(low: float, high: float) -> None:
+    if not (low >= 0 and high <= 1):
+        raise ValueError(
+            f"Attacks need images in [0, 1], but these range from {low:.3g} to {high:.3g}. Use the DataModule's "
+            "`normalize=False`, and normalize inside the model with `mean` and `std`."
+        )
 
 
 def run_attack(attack: Callable, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_utils._arguments import real_number, whole_number
+from lightning_utils._checks import check_range
 from lightning_utils.attacks.base import Attack
 
 
@@ -75,12 +76,8 @@ class PGD(Attack):
             gradient.nan_to_num_(0.0, 1.0, -1.0)
             direction = gradient.sign_() if self.norm == "linf" else _unit(gradient)
             delta = self._project(delta.add_(direction, alpha=self.step_size), clean)
-        if self.eps and not steepness > 0:
-            warnings.warn(
-                "The gradient of the images is NaN or all zero, so the attack cannot follow it and overstates "
-                "robustness. Look for a step in the model's `forward` that has no usable derivative.",
-                stacklevel=2,
-            )
+        if self.eps:
+            check_range((steepness > 0).float(), _verify_gradient)
         attacked = delta.add(clean).clamp_(0, 1).to(images.dtype)
         if attacked.dtype != clean.dtype:  # in half precision, round towards the image to stay within the budget
             attacked = torch.where((attacked - clean).abs() > delta.abs(), attacked.nextafter(images), attacked)
@@ -123,6 +120,15 @@ def weakened(attack: Callable, fraction: float) -> Callable:
     return lambda model, images, labels: images.lerp(attack(model, images.clone(), labels).to(images), fraction)
 
 
+def _verify_gradient(always_usable: float, _: float) -> None:
+    if not always_usable:
+        warnings.warn(
+            "The gradient of the images is NaN or all zero, so the attack cannot follow it and overstates "
+            "robustness. Look for a step in the model's `forward` that has no usable derivative.",
+            stacklevel=2,
+        )
+
+
 def _per_image(values: Tensor, images: Tensor) -> Tensor:
     return values.view(-1, *[1] * (images.ndim - 1))
 
@@ -152,7 +158,9 @@ def _ascent(model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -
     own = slope.gather(1, true)
     # Where the true class has probability 1 to rounding, the exact direction is the softmax over its rivals.
     limit = scores.detach().scatter(1, true, -torch.inf).softmax(1).scatter_(1, true, -1.0)
-    slope = torch.where(own == 0, limit, slope.ldexp(-own.frexp().exponent))  # a power of two rounds nothing
+    # A power of two rounds nothing, but Apple's GPU has no `frexp`.
+    scaled = slope.ldexp(-own.frexp().exponent) if own.is_cpu else slope / own.abs()
+    slope = torch.where(own == 0, limit, scaled)
     (gradient,) = torch.autograd.grad(logits, images, slope.to(logits.dtype))
     return gradient
 

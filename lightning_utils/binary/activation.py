@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_utils._arguments import whole_number
+from lightning_utils._devices import is_on_cpu
 from lightning_utils.binary.progress import FollowsProgress
 from lightning_utils.binary.quantizers.base import straight_through
 from lightning_utils.binary.quantizers.irnet import narrowing_slope
@@ -79,7 +80,8 @@ def by_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _sign(x: Tensor) -> Tensor:
-    if torch.jit.is_tracing():  # ONNX's exporter takes an in-place comparison for a boolean
+    # Comparing in place is faster on the CPU, but ONNX's exporter takes the result for a boolean.
+    if torch.jit.is_tracing() or not is_on_cpu(x):
         return (x >= 0).to(x.dtype) * 2 - 1
     return x.clone().ge_(0).mul_(2).sub_(1)
 
@@ -101,4 +103,6 @@ class _Sign(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         magnitude = ctx.saved_tensors[0].detach().abs()
-        return grad * (magnitude.le_(1) if ctx.flat else magnitude.mul_(-2).add_(2).relu_()), None
+        if ctx.flat:
+            return grad * (magnitude.le_(1) if magnitude.is_cpu else magnitude <= 1), None
+        return grad * magnitude.mul_(-2).add_(2).relu_(), None

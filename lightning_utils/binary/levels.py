@@ -43,7 +43,7 @@ def find_levels(weight: Tensor, layout: Layout | None = None) -> Levels | None:
     layouts = [
         candidate
         for candidate in (_layouts(weight) if layout is None else [layout])
-        if len(_first_filter(weight, candidate).unique()) <= 3
+        if len(_first_filter(weight, candidate).cpu().unique()) <= 3
     ]
     for find in (_signs, _two_or_three_values):
         for candidate in layouts:

@@ -1,6 +1,7 @@
 """Robust accuracy for any classifier."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_utils._arguments import whole_number
+from lightning_utils._checks import PendingChecks, check_range
 from lightning_utils._requirements import refuse_mixed_imports
 from lightning_utils.attacks.base import Attack, run_attack
-from lightning_utils.metrics.topk import target_ranks
+from lightning_utils.metrics.topk import is_right
 
 _IMAGE_KEYS = ("image", "images", "pixel_values", "input", "inputs", "x")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
@@ -37,7 +39,8 @@ class AdversarialEvaluation(Callback):
             )
         self.attack, self.name = attack, name
         self.max_val_batches = None if max_val_batches is None else whole_number("max_val_batches", max_val_batches)
-        self._counts = torch.zeros(0, 2, dtype=torch.long)  # robust and all images, for each dataloader
+        self._counts: list[Tensor] = []  # robust and all images, for each dataloader
+        self._checks = PendingChecks()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_mixed_imports(self, trainer)
@@ -51,10 +54,14 @@ class AdversarialEvaluation(Callback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._counts = torch.zeros(len(loaders), 2, dtype=torch.long)
+        self._reset(len(loaders), pl_module.device)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._counts = torch.zeros(len(trainer.num_test_batches), 2, dtype=torch.long)
+        self._reset(len(trainer.num_test_batches), pl_module.device)
+
+    def _reset(self, loaders: int, device: torch.device) -> None:
+        self._counts = [torch.zeros(2, dtype=torch.long, device=device) for _ in range(loaders)]
+        self._checks = PendingChecks()
 
     def on_validation_batch_end(
         self,
@@ -72,20 +79,26 @@ class AdversarialEvaluation(Callback):
             return
         # Random starts repeat from one evaluation to the next, and do not disturb the training's draws.
         seed = (torch.initial_seed() + batch_idx * trainer.world_size + trainer.global_rank) % 2**63
-        with isolate_rng(include_cuda=images.is_cuda):
-            (torch.manual_seed if images.is_cuda else torch.default_generator.manual_seed)(seed)
+        with _seeded(seed, images.device), self._checks.collecting():
             # Outside autocast: coarse gradients would weaken the attack.
             attacked = run_attack(self.attack, pl_module, images, labels)
-            if attacked.isnan().any():
-                raise ValueError(f"{self.attack!r} returned images with NaN, so robust accuracy has no meaning.")
+            check_range(attacked.isnan().any().float(), self._verify_no_nan)
             with trainer.precision_plugin.forward_context():
-                robust = _is_right(pl_module(images), labels) & _is_right(pl_module(attacked), labels)
-        self._counts[dataloader_idx] += torch.tensor([int(robust.sum()), len(robust)])
+                robust = is_right(pl_module(images), labels) & is_right(pl_module(attacked), labels)
+        count = robust.sum()
+        self._counts[dataloader_idx] += torch.stack([count, torch.full_like(count, len(robust))]).to(pl_module.device)
+        if batch_idx == 0:  # most mistakes show at once, and an attack on all batches may take hours
+            self._checks.run()
 
     on_test_batch_end = on_validation_batch_end
 
+    def _verify_no_nan(self, _: float, has_nan: float) -> None:
+        if has_nan:
+            raise ValueError(f"{self.attack!r} returned images with NaN, so robust accuracy has no meaning.")
+
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        counts = trainer.strategy.reduce(self._counts.to(pl_module.device), reduce_op="sum")
+        self._checks.run()
+        counts = trainer.strategy.reduce(torch.stack(self._counts), reduce_op="sum")
         for index, (robust, total) in enumerate(counts.tolist()):
             suffix = f"/dataloader_idx_{index}" if len(counts) > 1 else ""
             name = f"{'test' if trainer.testing else 'val'}_{self.name}_top1{suffix}"
@@ -109,5 +122,13 @@ def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     return pair[0], pair[1]
 
 
-def _is_right(scores: Tensor, labels: Tensor) -> Tensor:
-    return target_ranks(scores, labels, scores.shape[-1]) == 0
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch on the CPU and on `device` inside the block, and put all generators back afterwards."""
+    on_cpu = device.type == "cpu"
+    with (
+        isolate_rng(include_cuda=device.type == "cuda"),
+        torch.random.fork_rng([device], enabled=not on_cpu, device_type=device.type),
+    ):
+        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
+        yield

@@ -7,13 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_utils._devices import to_device
+
 DRAWS = 4  # uniform numbers for each image: vertical offset, horizontal offset, flip, angle
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Send a small array to `device` without waiting for it."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True)
@@ -40,26 +36,41 @@ def crop_and_flip(
     """Crop `images[rows]` at `top` and `left` of their zero-padded form, then mirror those in `flip`.
 
     In flat memory a crop is one shifted copy, after which a mask zeroes what came in from the neighbours.
-    That is far faster than copying rows of a few dozen bytes.
+    On the CPU that is far faster than copying rows of a few dozen bytes.
     """
+    if not images.is_cpu:
+        return _pixel_by_pixel(images, rows, padding, top, left, flip)
     total, channels, height, width = images.shape
-    size, device = channels * height * width, images.device
+    size = channels * height * width
     shift = top * width + left - padding * (width + 1)
     starts, offsets = rows * size + shift, top * (2 * padding + 1) + left
     if starts.min() < 0 or starts.max() > (total - 1) * size:  # the first or last image, shifted off the end
-        images = torch.nn.functional.pad(images.index_select(0, to_device(rows, device)), [0] * 6 + [1, 1])
+        images = torch.nn.functional.pad(images.index_select(0, torch.from_numpy(rows)), [0] * 6 + [1, 1])
         starts = np.arange(1, len(rows) + 1) * size + shift
-    masks, mirrored = _masks(height, width, padding, images.dtype, device), flip.nonzero()[0]
-    if images.is_cpu and images.dtype == torch.uint8 and width % 8 == 0:
+    masks, mirrored = _masks(height, width, padding, images.dtype), flip.nonzero()[0]
+    if images.dtype == torch.uint8 and width % 8 == 0:
         return torch.from_numpy(_in_words(images.numpy(), starts, masks.numpy()[offsets], mirrored))
-    batch = images.view(-1).unfold(0, size, 1).index_select(0, to_device(starts, device))
-    batch = batch.view(-1, channels, height, width).mul_(masks.index_select(0, to_device(offsets, device)))
-    index = to_device(mirrored, device)
+    batch = images.view(-1).unfold(0, size, 1).index_select(0, torch.from_numpy(starts))
+    batch = batch.view(-1, channels, height, width).mul_(masks.index_select(0, torch.from_numpy(offsets)))
+    index = torch.from_numpy(mirrored)
     return batch.index_copy_(0, index, batch.index_select(0, index).flip(3))
 
 
+def _pixel_by_pixel(
+    images: Tensor, rows: np.ndarray, padding: int, top: np.ndarray, left: np.ndarray, flip: np.ndarray
+) -> Tensor:
+    """The same in plain form: pad the batch, and look each pixel up in it."""
+    (_, channels, height, width), device = images.shape, images.device
+    padded = torch.nn.functional.pad(images.index_select(0, to_device(rows, device)), [padding] * 4)
+    row_starts = (top[:, None] + np.arange(height)) * (width + 2 * padding)
+    columns = left[:, None] + np.where(flip[:, None], np.arange(width)[::-1], np.arange(width))
+    source = to_device(row_starts, device)[:, :, None] + to_device(columns, device)[:, None, :]
+    batch = padded.flatten(2).gather(2, source.view(len(rows), 1, -1).expand(-1, channels, -1))
+    return batch.view(-1, channels, height, width)
+
+
 def _in_words(images: np.ndarray, starts: np.ndarray, masks: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
-    """The same on the CPU, eight pixels at a time. Reading a word in the other byte order mirrors it."""
+    """The same for bytes, eight pixels at a time. Reading a word in the other byte order mirrors it."""
     windows = np.ndarray((images.size - images[0].size + 1, images[0].size), np.uint8, images, strides=(1, 1))
     batch = windows[starts].reshape(-1, *images.shape[1:])
     batch *= masks
@@ -73,9 +84,9 @@ def _in_words(images: np.ndarray, starts: np.ndarray, masks: np.ndarray, mirrore
 
 
 @lru_cache(maxsize=8)
-def _masks(height: int, width: int, padding: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _masks(height: int, width: int, padding: int, dtype: torch.dtype) -> Tensor:
     """For each offset, 1 where the crop shows the image and 0 where it shows padding."""
-    padded = torch.nn.functional.pad(torch.ones(height, width, dtype=dtype, device=device), [padding] * 4)
+    padded = torch.nn.functional.pad(torch.ones(height, width, dtype=dtype, device="cpu"), [padding] * 4)
     return padded.unfold(0, height, 1).unfold(1, width, 1).reshape(-1, 1, height, width).contiguous()
 
 

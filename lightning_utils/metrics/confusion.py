@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.metrics.counts import CountingMetric, check_labels, fraction, prepare
+from lightning_utils._devices import to_device
+from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, prepare
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,14 +22,15 @@ def _class_list(classes: Iterable[int] | None, num_classes: int) -> list[int]:
     chosen = [whole_number("classes", label, None) for label in values]
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"`classes` must name at least one class, and each only once, got {chosen}.")
-    check_labels("classes", torch.tensor(chosen), num_classes)
+    checked_labels("classes", torch.tensor(chosen, device="cpu"), num_classes)
     return chosen
 
 
 def _pooled(counts: Tensor, classes: list[int]) -> tuple[Tensor, Tensor]:
     """Precision and recall from a confusion matrix, which may have a further column for no prediction."""
-    correct = counts.diagonal()[classes].sum()
-    return fraction(correct, counts.sum(0)[classes].sum()), fraction(correct, counts.sum(1)[classes].sum())
+    index = to_device(np.array(classes, np.int64), counts.device)
+    correct, predicted, targets = (x[index].sum() for x in (counts.diagonal(), counts.sum(0), counts.sum(1)))
+    return fraction(correct, predicted), fraction(correct, targets)
 
 
 def confusion_precision_recall(confusion_matrix: Tensor, classes: Iterable[int] | None = None) -> tuple[Tensor, Tensor]:
@@ -48,6 +50,8 @@ def confusion_precision_recall(confusion_matrix: Tensor, classes: Iterable[int] 
 
 
 class _ConfusionMetric(CountingMetric):
+    _labelled = ("target", "preds")
+
     def __init__(
         self,
         num_classes: int,
@@ -78,26 +82,28 @@ class _ConfusionMetric(CountingMetric):
                 f"Predictions of shape (rows,) must be integer labels, got {preds.dtype}. "
                 f"Scores need shape (rows, {self.num_classes})."
             )
-        preds, target = prepare(preds, target, self.num_classes, self.num_crops, self.ignore_index)
+        preds, target, kept = prepare(preds, target, self.num_classes, self.num_crops, self.ignore_index)
+        target = self._checked_labels("target", target)
         if preds.ndim == 1:
-            predicted = preds.long()
-            check_labels("preds", predicted, self.num_classes)
+            predicted = self._checked_labels("preds", preds.long())
         elif preds.is_cpu and preds.dtype == torch.float32:
             # NumPy's argmax is vectorized, and stops at a NaN.
             scores = preds.numpy()
             first = scores.argmax(1)
             first[np.isnan(scores[np.arange(len(first)), first])] = self.num_classes
             predicted = torch.from_numpy(first)
-        else:
+        elif preds.is_cpu:
             best, predicted = preds.max(1)
             predicted.masked_fill_(best.isnan(), self.num_classes)
-        self._count(predicted.add(target, alpha=self.num_classes + 1))
+        else:
+            predicted = preds.argmax(1).masked_fill_(preds.isnan().any(1), self.num_classes)
+        self._count(predicted.add(target, alpha=self.num_classes + 1), kept)
 
     @property
     def confusion_matrix(self) -> Tensor:
         """The counts so far, with targets in rows. Under DDP it sums all ranks, so all must ask for it."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self._counts[:, :-1].clone()
+            return self._checked(self._counts[:, :-1].clone())
 
     def plot_confusion(
         self, class_names: Sequence[str] | None = None, *, normalize: bool = False, ax: "Axes | None" = None
@@ -122,7 +128,7 @@ class ConfusionPrecision(_ConfusionMetric):
     """
 
     def compute(self) -> Tensor:
-        return _pooled(self._counts, self.classes)[0]
+        return self._checked(_pooled(self._counts, self.classes)[0])
 
 
 class ConfusionRecall(_ConfusionMetric):
@@ -133,4 +139,4 @@ class ConfusionRecall(_ConfusionMetric):
     """
 
     def compute(self) -> Tensor:
-        return _pooled(self._counts, self.classes)[1]
+        return self._checked(_pooled(self._counts, self.classes)[1])

@@ -8,24 +8,37 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_utils._arguments import whole_number
+from lightning_utils._checks import check_range
 
 
-def check_labels(name: str, labels: Tensor, num_classes: int) -> None:
-    """Raise unless every label is a class."""
+def _verify_labels(low: float, high: float, name: str, num_classes: int) -> None:
+    if low < 0 or high >= num_classes:
+        remedy = ", or pass it as `ignore_index`" if name == "target" else ""
+        raise ValueError(
+            f"`{name}` holds the label {int(low if low < 0 else high)}, out of range for {num_classes} classes "
+            f"(0 to {num_classes - 1}). Check `num_classes`{remedy}."
+        )
+
+
+def checked_labels(name: str, labels: Tensor, num_classes: int) -> Tensor:
+    """Raise unless every label is a class. Off the CPU the error may come later, so the result is safe as an index."""
+    if not labels.is_cpu:
+        check_range(labels, _verify_labels, name, num_classes)
+        return labels.clamp(0, num_classes - 1)
     if labels.numel():
-        low, high = map(int, labels.aminmax())
-        if low < 0 or high >= num_classes:
-            remedy = ", or pass it as `ignore_index`" if name == "target" else ""
-            raise ValueError(
-                f"`{name}` holds the label {low if low < 0 else high}, out of range for {num_classes} classes "
-                f"(0 to {num_classes - 1}). Check `num_classes`{remedy}."
-            )
+        low, high = labels.aminmax()
+        _verify_labels(low.item(), high.item(), name, num_classes)
+    return labels
 
 
 def prepare(
-    preds: Tensor, target: Tensor, num_classes: int, num_crops: int, ignore_index: int | None
-) -> tuple[Tensor, Tensor]:
-    """Check a batch of scores or labels, sum the crops and drop the ignored samples."""
+    preds: Tensor, target: Tensor, num_classes: int, num_crops: int = 1, ignore_index: int | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Check the form of a batch of scores or labels, and sum the crops. The labels' values are not checked.
+
+    The CPU drops the ignored samples. Another device would have to tell the host how many are left, so there they
+    get the label 0, and a mask of the samples that count comes third.
+    """
     if target.is_floating_point() or target.is_complex():
         raise TypeError(f"`target` must hold integer labels, got {target.dtype}. Use `.long()` or `.argmax(1)`.")
     if target.ndim != 1:
@@ -46,11 +59,12 @@ def prepare(
         # Sums in half precision would invent ties.
         dtype = torch.promote_types(preds.dtype, torch.float32)
         preds = preds.reshape(samples, num_crops, num_classes).sum(1, dtype=dtype)
-    if ignore_index is not None:
-        kept = target != ignore_index
-        preds, target = preds[kept], target[kept]
-    check_labels("target", target, num_classes)
-    return preds, target
+    if ignore_index is None:
+        return preds, target, None
+    kept = target != ignore_index
+    if target.is_cpu:
+        return preds[kept], target[kept], None
+    return preds.masked_fill(~kept, 0) if preds.ndim == 1 else preds, target.masked_fill(~kept, 0), kept
 
 
 def fraction(part: Tensor, whole: Tensor) -> Tensor:
@@ -60,19 +74,35 @@ def fraction(part: Tensor, whole: Tensor) -> Tensor:
 
 
 class CountingMetric(Metric):
-    """A metric whose state is one tensor of integer counts."""
+    """A metric whose state is one tensor of integer counts.
+
+    Off the CPU, checking a batch's labels would make the host wait. So their bounds are kept as states too, which
+    ranks and the members of a collection share, and are checked when the result is read.
+    """
 
     is_differentiable = False
     higher_is_better = True
     full_state_update = False
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
+    _labelled: tuple[str, ...] = ("target",)  # the arguments of `update` that may hold labels
+    _is_in_forward = False
 
     def __init__(self, num_classes: int, num_crops: int, ignore_index: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.num_classes = whole_number("num_classes", num_classes)
         self.num_crops = whole_number("num_crops", num_crops)
         self.ignore_index = None if ignore_index is None else whole_number("ignore_index", ignore_index, None)
+        self._add_bounds()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "target_bounds"):  # it was pickled by 0.1
+            self._add_bounds()
+
+    def _add_bounds(self) -> None:
+        for name in self._labelled:  # minus the lowest label, and the highest
+            self.add_state(f"{name}_bounds", torch.zeros(2, dtype=torch.long, device=self.device), dist_reduce_fx="max")
 
     def _add_counts(self, name: str, *shape: int) -> None:
         # A MetricCollection merges members whose states have equal names and, after one batch, equal values.
@@ -84,13 +114,50 @@ class CountingMetric(Metric):
     def _counts(self) -> Tensor:
         return getattr(self, self._state_name)
 
-    def _count(self, cells: Tensor) -> None:
-        """Add 1 to each of `cells`, given as flat indices."""
-        counts = self._counts
-        if counts.is_inference() and not torch.is_inference_mode_enabled():
-            counts = counts.clone()
-            setattr(self, self._state_name, counts)
-        counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells))
+    def _writable(self, name: str) -> Tensor:
+        state = getattr(self, name)
+        if state.is_inference() and not torch.is_inference_mode_enabled():
+            setattr(self, name, state := state.clone())
+        return state
+
+    def _count(self, cells: Tensor, kept: Tensor | None) -> None:
+        """Add 1 to each of `cells`, given as flat indices, or to those that are `kept`."""
+        counts = self._writable(self._state_name)
+        if counts.is_cpu:
+            counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells))
+            return
+        # Apple's GPU may scatter in 32 bits, which is enough for a batch but not for the total.
+        ones = torch.ones_like(cells, dtype=torch.int32) if kept is None else kept.int()
+        counts.add_(counts.new_zeros(counts.numel(), dtype=torch.int32).scatter_add_(0, cells, ones).view_as(counts))
+
+    def _checked_labels(self, name: str, labels: Tensor) -> Tensor:
+        if labels.is_cpu or not labels.numel():
+            return checked_labels(name, labels, self.num_classes)
+        low, high = labels.aminmax()
+        bounds = self._writable(f"{name}_bounds")
+        bounds.copy_(bounds.maximum(torch.stack([-low.clamp(min=-(2**31)), high])))  # the lowest int64 has no negative
+        return labels.clamp(0, self.num_classes - 1)
+
+    def _checked(self, result: Tensor) -> Tensor:
+        """`result`, if all labels so far were classes. A batch's own value does not wait to raise, and is NaN."""
+        for name in self._labelled:
+            bounds = getattr(self, f"{name}_bounds")
+            if self._is_in_forward and result.is_floating_point():
+                result = result.masked_fill((bounds[0] > 0) | (bounds[1] >= self.num_classes), torch.nan)
+            else:
+                minus_low, high = bounds.tolist()
+                _verify_labels(-minus_low, high, name, self.num_classes)
+        return result
+
+    @torch.jit.unused
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._counts.is_cpu:
+            return super().forward(*args, **kwargs)
+        self._is_in_forward = True
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            self._is_in_forward = False
 
     def set_dtype(self, dst_type: str | torch.dtype) -> "CountingMetric":
         """Do nothing: counts stay integers, since half precision stops counting at 2,048."""

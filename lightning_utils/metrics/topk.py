@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.metrics.counts import CountingMetric, fraction, prepare
+from lightning_utils._devices import to_device
+from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, prepare
 
 
-def target_ranks(
-    scores: Tensor, target: Tensor, num_classes: int, num_crops: int = 1, ignore_index: int | None = None
-) -> Tensor:
-    """How many classes come before each target, or `num_classes` for a row with a NaN. Nothing is sorted."""
-    _check_scores(scores)
-    scores, target = prepare(scores, target, num_classes, num_crops, ignore_index)
+def target_ranks(scores: Tensor, target: Tensor) -> Tensor:
+    """How many classes come before each target, or the number of classes for a row with a NaN. Nothing is sorted."""
+    num_classes = scores.shape[1]
     own = scores.gather(1, target[:, None])
+    if not scores.is_cpu:
+        earlier = torch.arange(num_classes, device=scores.device) < target[:, None]
+        ahead = (scores > own) | ((scores == own) & earlier)
+        return ahead.sum(1).masked_fill_(scores.isnan().any(1), num_classes)
     # Comparing into floats is vectorized on the CPU; comparing into booleans and summing them is not.
     flags = torch.empty(scores.shape, dtype=torch.float32, device=scores.device)
     ranks = torch.gt(scores, own, out=flags).sum(1)
@@ -26,6 +29,13 @@ def target_ranks(
         ranks += torch.eq(scores, own, out=flags).mul_(earlier).sum(1)
         ranks.masked_fill_(scores.amax(1).isnan(), num_classes)
     return ranks.long()
+
+
+def is_right(scores: Tensor, target: Tensor) -> Tensor:
+    """Whether each target has the highest score of its row."""
+    _check_scores(scores)
+    scores, target, _ = prepare(scores, target, scores.shape[1])
+    return target_ranks(scores, checked_labels("target", target, scores.shape[1])) == 0
 
 
 def _check_scores(scores: Tensor) -> None:
@@ -52,9 +62,12 @@ def topk_accuracy(
     _check_scores(scores)
     num_classes = scores.shape[1]
     limits = [min(whole_number("top_k", k), num_classes) for k in top_k]
-    ranks = target_ranks(scores, target, num_classes, whole_number("num_crops", num_crops), ignore_index)
-    hits = (ranks[:, None] < ranks.new_tensor(limits)).sum(0)
-    return fraction(hits, ranks.new_tensor(len(ranks)))
+    scores, target, kept = prepare(scores, target, num_classes, whole_number("num_crops", num_crops), ignore_index)
+    ranks = target_ranks(scores, checked_labels("target", target, num_classes))
+    hits = ranks[:, None] < to_device(np.array(limits, np.int64), ranks.device)
+    if kept is None:
+        return fraction(hits.sum(0), ranks.new_full((), len(ranks)))
+    return fraction((hits & kept[:, None]).sum(0), kept.sum())
 
 
 class TopKAccuracy(CountingMetric):
@@ -82,7 +95,9 @@ class TopKAccuracy(CountingMetric):
         self._add_counts("ranks", self.num_classes + 1)
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        self._count(target_ranks(preds, target, self.num_classes, self.num_crops, self.ignore_index))
+        _check_scores(preds)
+        scores, target, kept = prepare(preds, target, self.num_classes, self.num_crops, self.ignore_index)
+        self._count(target_ranks(scores, self._checked_labels("target", target)), kept)
 
     def compute(self) -> Tensor:
-        return fraction(self._counts[: min(self.top_k, self.num_classes)].sum(), self._counts.sum())
+        return self._checked(fraction(self._counts[: min(self.top_k, self.num_classes)].sum(), self._counts.sum()))

@@ -10,6 +10,7 @@ from torch.nn import functional
 from lightning_utils._arguments import whole_number
 from lightning_utils.binary.activation import ActivationGradient, BinaryActivation, by_channel
 from lightning_utils.models.init import he_init_
+from lightning_utils.models.portable import in_fastest_layout
 
 _WIDTHS_AND_BLOCKS = {20: ((16, 32, 64), 3), 18: ((64, 128, 256, 512), 2)}
 ForChannels = Callable[[int], nn.Module]
@@ -118,7 +119,7 @@ class BinaryResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Convolutions are faster on the CPU in this layout.
-        features = self.act1(self.bn1(self.conv1(images.to(memory_format=torch.channels_last))))
+        features = self.act1(self.bn1(self.conv1(in_fastest_layout(images))))
         for name in self.stages:
             features = getattr(self, name)(features)
         return self.linear(self.bn2(features.mean((2, 3))))

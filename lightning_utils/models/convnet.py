@@ -1,9 +1,9 @@
 """A small network for quick experiments."""
 
-import torch
 from torch import Tensor, nn
 
 from lightning_utils._arguments import whole_number
+from lightning_utils.models.portable import AdaptiveAvgPool2d, in_fastest_layout
 
 
 class ConvNet(nn.Module):
@@ -29,7 +29,7 @@ class ConvNet(nn.Module):
             *block(width, 2 * width, pool=False),
             *block(2 * width, 2 * width, pool=True),
             *block(2 * width, 4 * width, pool=False),
-            nn.AdaptiveAvgPool2d(3),
+            AdaptiveAvgPool2d(3),
         )
         self.head = nn.Sequential(
             nn.Flatten(),
@@ -39,5 +39,4 @@ class ConvNet(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        # Convolutions and pooling are about 1.5 times as fast on the CPU in this layout.
-        return self.head(self.features(images.to(memory_format=torch.channels_last)))
+        return self.head(self.features(in_fastest_layout(images)))

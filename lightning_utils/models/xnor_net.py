@@ -1,10 +1,10 @@
 """VGG-small with binary inputs to its convolutions."""
 
-import torch
 from torch import Tensor, nn
 
 from lightning_utils._arguments import whole_number
 from lightning_utils.binary.activation import ActivationGradient, BinaryActivation
+from lightning_utils.models.portable import AdaptiveAvgPool2d, in_fastest_layout
 
 
 class XNORNet(nn.Module):
@@ -35,11 +35,10 @@ class XNORNet(nn.Module):
         self.head = nn.Sequential(
             nn.BatchNorm2d(4 * width),
             nn.ReLU(),
-            nn.AdaptiveAvgPool2d(4),
+            AdaptiveAvgPool2d(4),
             nn.Flatten(),
             nn.Linear(64 * width, whole_number("num_classes", num_classes)),
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        # Convolutions and pooling are about 1.5 times as fast on the CPU in this layout.
-        return self.head(self.features(images.to(memory_format=torch.channels_last)))
+        return self.head(self.features(in_fastest_layout(images)))

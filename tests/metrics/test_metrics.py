@@ -190,7 +190,7 @@ def test_state_is_linear_in_the_classes_and_constant_in_the_samples():
     metric = TopKAccuracy(10_000, 5)
     for _ in range(2):
         metric.update(torch.randn(8, 10_000), torch.arange(8))
-        assert sum(state.numel() for state in metric.metric_state.values()) == 10_001
+        assert sum(state.numel() for state in metric.metric_state.values()) == 10_001 + 2  # and the labels' bounds
 
 
 @pytest.mark.parametrize("count", [3, 200])

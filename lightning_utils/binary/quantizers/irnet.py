@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._arguments import real_number
+from lightning_utils._devices import is_on_cpu
 from lightning_utils.binary.quantizers.base import (
     Quantizer,
     centred_and_deviation,
@@ -50,4 +51,5 @@ def narrowing_slope(x: Tensor, progress: float, t_min: float = T_MIN, t_max: flo
     """IR-Net's slope of the sign at `x`."""
     # As a tensor, since `torch.compile` would compile again for each new number.
     t = t_min * (t_max / t_min) ** (torch.ones((), dtype=torch.float64) * progress)
+    t = t if is_on_cpu(x) else t.float()  # Apple's GPU has no float64
     return t.clamp(min=1) * (1 - (t * x).tanh().square())

@@ -31,5 +31,7 @@ class ReCUQuantizer(Quantizer):
         # As a tensor, since `torch.compile` would compile again for each new number.
         progress = torch.ones((), dtype=torch.float64) * self.progress
         tau = 0.85 + 0.14 * progress.expm1() / (math.e - 1)
+        log = (2 - 2 * tau).log()
+        log = log if weight.is_cpu else log.float()  # Apple's GPU has no float64
         magnitude = v.detach().abs()
-        return straight_through(signs(v), v, magnitude <= -magnitude.mean() * (2 - 2 * tau).log()) * self.scale
+        return straight_through(signs(v), v, magnitude <= -magnitude.mean() * log) * self.scale

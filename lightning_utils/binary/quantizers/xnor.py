@@ -70,6 +70,8 @@ def scaled_signs(real: Tensor, scale: bool) -> Tensor:
 
 def _overwrite_with_signs(magnitude: Tensor, real: Tensor, alpha: Tensor) -> Tensor:
     """Write `sign(real) * alpha` over `abs(real)`. A mask and `torch.where` take several times as long on the CPU."""
+    if not real.is_cpu:
+        return torch.where(real >= 0, alpha, -alpha)
     is_positive = magnitude.eq_(real)
     half_signs = is_positive.sub_(0.5)
     return half_signs.mul_(2 * alpha)
@@ -96,11 +98,12 @@ class _ScaledSigns(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
         real, alpha = (tensor.detach() for tensor in ctx.saved_tensors)
         if ctx.gradient == "ste":
-            return real.abs().le_(1) * grad, None, None, None
+            return (real.abs().le_(1) if real.is_cpu else real.abs() <= 1) * grad, None, None, None
         if not ctx.scale:
             return grad, None, None, None
         n, c = real[0].numel(), ctx.kept_share
-        inside = torch.ops.aten.hardtanh_backward(grad, real, -1, 1)  # `grad * (abs(real) < 1)` in one pass
+        # The first is the second in one pass. Clamped weights lie on the bounds, where devices need not agree on it.
+        inside = torch.ops.aten.hardtanh_backward(grad, real, -1, 1) if real.is_cpu else grad * (real.abs() < 1)
         if ctx.gradient == "normalized":
             inverse = alpha.reciprocal().nan_to_num_(posinf=0)
             return inside.mul_(c).addcmul_(grad, inverse, value=c / n), None, None, None
