@@ -71,7 +71,7 @@ def expected_failures(pairs, common_mps):
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             for key, dtypes in zip(node.value.keys, node.value.values, strict=True):
                 names = re.findall(r"torch\.(\w+)", ast.unparse(dtypes)) or [None]
-                failures |= {(key.value.rpartition(".")[2], name) for name in names}
+                failures |= {(key.value.removeprefix("nn.functional."), name) for name in names}
 
     def fails(name, dtype):
         function = re.sub(r"^_|^native_|_backward|_forward|_with_indices|_$", "", name.partition(".")[0])
