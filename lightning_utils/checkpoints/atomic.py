@@ -4,12 +4,14 @@ import errno
 import os
 import re
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
+_PAUSES = (0.05, 0.2, 0.75, 2.0)  # seconds
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        when_free(lambda: os.replace(partial, path))
     except BaseException as error:
         with suppress(OSError):
             partial.unlink()
@@ -45,6 +47,16 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
+def when_free(change: Callable[[], object]) -> None:
+    """Replace or delete a file. Windows refuses while a program has it open, as virus scanners do for a moment."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(pause)
+    change()
+
+
 def _out_of_space(error: BaseException | None) -> int | None:
     # `torch.save` hides a failed write behind an error of its own.
     while error is not None:
@@ -58,4 +70,10 @@ def remove_partials(folder: str | os.PathLike[str], is_ours: Callable[[str], obj
     """Remove what killed writers left of the files whose names `is_ours` accepts."""
     for path in Path(folder).glob(".*.partial"):
         if (match := _PARTIAL.fullmatch(path.name)) and is_ours(match[1]):
-            path.unlink(missing_ok=True)
+            remove_unless_in_use(path)
+
+
+def remove_unless_in_use(path: Path) -> None:
+    """Remove a leftover. Windows keeps a file that is open or mapped, and a later call gets it."""
+    with suppress(PermissionError):
+        path.unlink(missing_ok=True)

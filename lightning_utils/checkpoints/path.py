@@ -3,12 +3,12 @@
 import os
 import re
 import secrets
-import tempfile
 from pathlib import Path
 
 import fsspec
 
 from lightning_utils._arguments import whole_number
+from lightning_utils.checkpoints import folders
 
 
 def local_path(path: str | os.PathLike[str]) -> str | None:
@@ -92,10 +92,7 @@ class CheckpointPath:
                 filesystem.pipe(probe, b"probe")
                 filesystem.rm(probe)
             else:
-                folder = Path(self.folder).absolute()
-                existing = next(parent for parent in (folder, *folder.parents) if os.path.lexists(parent))
-                with tempfile.TemporaryDirectory(prefix=".probe", dir=existing) as scratch:
-                    Path(scratch, self.name).write_bytes(b"probe")
+                folders.probe(Path(self.folder), self.name)
         except OSError as error:
             raise type(error)(
                 f"The checkpoint folder {self.folder} cannot be made or written: {error.strerror or error}. "

@@ -43,10 +43,10 @@ def crop_and_flip(
     total, channels, height, width = images.shape
     size = channels * height * width
     shift = top * width + left - padding * (width + 1)
-    starts, offsets = rows * size + shift, top * (2 * padding + 1) + left
+    starts, offsets = rows.astype(np.int64) * size + shift, top * (2 * padding + 1) + left
     if starts.min() < 0 or starts.max() > (total - 1) * size:  # the first or last image, shifted off the end
         images = torch.nn.functional.pad(images.index_select(0, torch.from_numpy(rows)), [0] * 6 + [1, 1])
-        starts = np.arange(1, len(rows) + 1) * size + shift
+        starts = np.arange(1, len(rows) + 1, dtype=np.int64) * size + shift
     masks, mirrored = _masks(height, width, padding, images.dtype), flip.nonzero()[0]
     if images.dtype == torch.uint8 and width % 8 == 0:
         return torch.from_numpy(_in_words(images.numpy(), starts, masks.numpy()[offsets], mirrored))

@@ -1,8 +1,10 @@
 """The file of decoded images: `uint8` pixels, a JSON description, then that description's length and checksum."""
 
+import glob
 import json
 import math
 import os
+import secrets
 import shutil
 import struct
 import time
@@ -15,7 +17,7 @@ from typing import BinaryIO
 import numpy as np
 from tqdm.auto import tqdm
 
-from lightning_utils.checkpoints.atomic import atomic_write, remove_partials
+from lightning_utils.checkpoints.atomic import atomic_write, remove_partials, remove_unless_in_use
 from lightning_utils.data.store import Index, Store
 
 VERSION = 1
@@ -40,8 +42,17 @@ def _checksum(file: BinaryIO, size: int) -> int:
     return checksum
 
 
+def _editions(path: Path) -> list[Path]:
+    """The files of the cache `path`. Each build has a name of its own, since Windows cannot replace a mapped file."""
+    return sorted(path.parent.glob(f"{glob.escape(path.stem)}*{path.suffix}"))
+
+
 def open_cache(path: Path, signature: str) -> tuple[Store, list[str]] | None:
-    """The store in `path` and its source's unofficial files, or None if it is absent, stale or damaged."""
+    """The store in the cache `path` and its source's unofficial files, or None if it is absent, stale or damaged."""
+    return next(filter(None, (_open_edition(edition, signature) for edition in _editions(path))), None)
+
+
+def _open_edition(path: Path, signature: str) -> tuple[Store, list[str]] | None:
     try:
         with open(path, "rb") as file:
             end = file.seek(-_FOOTER.size, os.SEEK_END)
@@ -69,14 +80,15 @@ def write_cache(path: Path, signature: str, decoded: Decoded, unofficial: list[s
     """Write the cache whole or not at all. The caller holds its lock."""
     index = decoded.index
     count, image_size = len(index.labels), math.prod(index.dims)
-    remove_partials(path.parent, lambda name: name == path.name)
+    remove_partials(path.parent, lambda name: name.startswith(path.stem))
     if count * image_size > shutil.disk_usage(path.parent).free:
         raise OSError(
             f"Decoding {title} needs {count * image_size / 1e9:.1f} GB, more than is free in {path.parent}. "
             "Free some space, or pass another `cache_dir`."
         )
     stamp = int(time.time()) // 2 * 2 - 2  # a time that every filesystem can store, and no later write can have
-    with atomic_write(path) as file, tqdm(total=count, desc=f"Decoding {title}", unit=" images") as progress:
+    earlier, edition = _editions(path), path.with_stem(f"{path.stem}-{secrets.token_hex(4)}")
+    with atomic_write(edition) as file, tqdm(total=count, desc=f"Decoding {title}", unit=" images") as progress:
         for row, pixels in decoded.blocks:
             if file.tell() != row * image_size:
                 file.seek(row * image_size)
@@ -92,4 +104,6 @@ def write_cache(path: Path, signature: str, decoded: Decoded, unofficial: list[s
         }
         text = json.dumps(about, default=np.ndarray.tolist).encode()
         file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
-    os.utime(path, (stamp, stamp))
+    os.utime(edition, (stamp, stamp))
+    for stale in earlier:
+        remove_unless_in_use(stale)

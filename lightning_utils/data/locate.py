@@ -1,6 +1,5 @@
 """Find a dataset in the folder that the user named, wherever and however they keep it."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,12 +19,6 @@ class Incomplete(FileNotFoundError):
     def __init__(self, message: str, folder: Path | None = None, downloadable: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.folder, self.downloadable = folder, downloadable
-
-
-def is_writable(folder: Path) -> bool:
-    """Whether `folder` can be made and written. One without write bits counts as read-only even for root."""
-    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
-    return os.access(existing, os.W_OK) and bool(existing.stat().st_mode & 0o222)
 
 
 def goes_by(name: str, aliases: str) -> bool:

@@ -6,6 +6,7 @@ a process starts in a moment, and it needs neither `fork` nor a `__main__` guard
 
 import io
 import marshal
+import signal
 import sys
 from typing import IO, Any
 
@@ -68,5 +69,6 @@ def receive(stream: IO[bytes]) -> Any:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows has no sessions, and sends Ctrl-C to the whole console
     while (job := receive(sys.stdin.buffer)) is not None:
         send(sys.stdout.buffer, decode_all(*job))

@@ -47,6 +47,7 @@ def _shuffled_classes(labels: np.ndarray, seed: int) -> list[np.ndarray]:
 
 def _proportional(counts: np.ndarray, size: int) -> np.ndarray:
     """Share `size` out in proportion to `counts`, by largest remainder."""
+    counts = counts.astype(np.int64)  # NumPy 1 counts in 32 bits on Windows, where the product would overflow
     shares, remainders = np.divmod(counts * size, max(counts.sum(), 1))
     shares[np.argsort(-remainders, kind="stable")[: size - shares.sum()]] += 1
     return shares

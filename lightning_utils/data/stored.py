@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_utils.checkpoints.folders import is_writable
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.cache import Decoded, open_cache, write_cache
 from lightning_utils.data.download import download
 from lightning_utils.data.files import Files
-from lightning_utils.data.locate import Incomplete, is_writable, locate
+from lightning_utils.data.locate import Incomplete, locate
 from lightning_utils.data.store import Store
 
 CACHE_FOLDER = ".lightning_utils"
