@@ -87,6 +87,7 @@ class CountingMetric(Metric):
     plot_upper_bound = 1.0
     _labelled: tuple[str, ...] = ("target",)  # the arguments of `update` that may hold labels
     _is_in_forward = False
+    label_bounds: Tensor
 
     def __init__(self, num_classes: int, num_crops: int, ignore_index: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -97,12 +98,13 @@ class CountingMetric(Metric):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not hasattr(self, "target_bounds"):  # it was pickled by 0.1
+        if not hasattr(self, "label_bounds"):  # it was pickled by 0.1
             self._add_bounds()
 
     def _add_bounds(self) -> None:
-        for name in self._labelled:  # minus the lowest label, and the highest
-            self.add_state(f"{name}_bounds", torch.zeros(2, dtype=torch.long, device=self.device), dist_reduce_fx="max")
+        """For each of `_labelled`, minus the lowest label and the highest, so that a maximum merges both."""
+        bounds = torch.zeros(len(self._labelled), 2, dtype=torch.long, device=self.device)
+        self.add_state("label_bounds", bounds, dist_reduce_fx="max")
 
     def _add_counts(self, name: str, *shape: int) -> None:
         # A MetricCollection merges members whose states have equal names and, after one batch, equal values.
@@ -134,19 +136,17 @@ class CountingMetric(Metric):
         if labels.is_cpu or not labels.numel():
             return checked_labels(name, labels, self.num_classes)
         low, high = labels.aminmax()
-        bounds = self._writable(f"{name}_bounds")
+        bounds = self._writable("label_bounds")[self._labelled.index(name)]
         bounds.copy_(bounds.maximum(torch.stack([-low.clamp(min=-(2**31)), high])))  # the lowest int64 has no negative
         return labels.clamp(0, self.num_classes - 1)
 
     def _checked(self, result: Tensor) -> Tensor:
         """`result`, if all labels so far were classes. A batch's own value does not wait to raise, and is NaN."""
-        for name in self._labelled:
-            bounds = getattr(self, f"{name}_bounds")
-            if self._is_in_forward and result.is_floating_point():
-                result = result.masked_fill((bounds[0] > 0) | (bounds[1] >= self.num_classes), torch.nan)
-            else:
-                minus_low, high = bounds.tolist()
-                _verify_labels(-minus_low, high, name, self.num_classes)
+        if self._is_in_forward and result.is_floating_point():
+            minus_low, high = self.label_bounds.amax(0)
+            return result.masked_fill((minus_low > 0) | (high >= self.num_classes), torch.nan)
+        for name, (minus_low, high) in zip(self._labelled, self.label_bounds.tolist(), strict=True):
+            _verify_labels(-minus_low, high, name, self.num_classes)
         return result
 
     @torch.jit.unused
