@@ -365,3 +365,18 @@ def test_functions(gpu):
     ]
     close(*results)
     assert functional.tensor_digest(table.to(gpu.device)) == functional.tensor_digest(table)
+
+
+def test_a_job_that_draws_on_the_device_resumes_exactly_and_waits_only_to_save(gpu):
+    def fit(folder, *more):
+        model = classifier(attack=PGD(steps=1))
+        model.net.insert(2, nn.Dropout())
+        saver = lu.TemplateCheckpoint(f"{folder}/%.pt", every_n_train_steps=3)
+        gpu.trainer(saver, *more, max_epochs=2, limit_val_batches=0).fit(model, images(), ckpt_path="last")
+        return snapshot(model)
+
+    expected = fit("whole", waits := Waits(gpu))
+    with pytest.raises(RuntimeError, match="crash"):
+        fit("killed", Crash(7))
+    assert_identical(fit("killed"), expected)
+    assert waits.marks["train"][2] == waits.marks["train"][1]

@@ -21,7 +21,7 @@ from lightning_utils.checkpoints import CheckpointPath, atomic, folders, load_we
 from lightning_utils.data import decode, pixels, splits
 from lightning_utils.data.augment import DRAWS, Augmentation
 from tests.data import formats
-from tests.helpers import assert_identical, loader, small_net, snapshot, trainer
+from tests.helpers import Stranger, assert_identical, loader, small_net, snapshot, trainer
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="finds the open files in /proc"),
@@ -54,6 +54,14 @@ def windows_files(monkeypatch):
         patch.setattr(Path, "unlink", refusing(Path.unlink, is_in_use))  # Python 3.10's does not look `os.unlink` up
         patch.setattr(atomic, "_PAUSES", (0, 0))
         yield
+
+
+def test_an_old_checkpoint_that_is_open_elsewhere_does_not_end_the_run(windows_files):
+    saver = lu.TemplateCheckpoint("%.pt", keep_last=1)
+    trainer(saver).fit(Stranger(), loader())
+    with open("5.pt", "rb"), pytest.warns(UserWarning, match="5.pt is no longer needed, but stays"):
+        trainer(saver, max_epochs=3).fit(Stranger(), loader(), ckpt_path="last")
+    assert CheckpointPath("%.pt").steps() == [5, 15]
 
 
 def test_a_cache_is_rebuilt_while_the_old_one_is_mapped(windows_files):

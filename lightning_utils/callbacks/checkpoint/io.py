@@ -4,14 +4,16 @@ import io
 import pickle
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import fsspec
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_utils.checkpoints.atomic import atomic_write
+from lightning_utils.checkpoints.atomic import atomic_write, when_free
 from lightning_utils.checkpoints.path import local_path, state_file
 
 
@@ -25,6 +27,12 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         else:
             with atomic_write(local) as file:
                 torch.save(checkpoint, file)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        try:
+            when_free(partial(super().remove_checkpoint, path))
+        except PermissionError as error:
+            rank_zero_warn(f"{path} is no longer needed, but stays: {error.strerror}. It may be open elsewhere.")
 
 
 def is_default(plugin: CheckpointIO) -> bool:

@@ -1,6 +1,5 @@
 """Carry out what is due to one template's files, and keep track of which are this run's."""
 
-import os
 from typing import Any
 
 import torch
@@ -88,20 +87,13 @@ class Writer(DeferringCheckpoint):
         path = self.files.path(self.number(step, checkpoint["epoch"]))
         if step <= self._written_at or (path in self.best_k_models and path not in self._due.writes):
             return
-        for each in [path, self.files.last] if self.save_last is True else [path]:
+        for each in [path, self.files.last] if self.save_last else [path]:
             trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, each)
-        if self.save_last == "link":
-            self._link_alone(path)
         for old in reversed(self._superseded):
             if old not in (path, self.save_last and self.files.last):
                 trainer.strategy.checkpoint_io.remove_checkpoint(old)
         self.best_model_path = self.best_model_path if self.monitor else path
         rank_zero_info(f"The state after step {step} is saved in {path}.")
-
-    def _link_alone(self, target: str) -> None:
-        if os.path.lexists(self.files.last):
-            os.remove(self.files.last)
-        os.symlink(os.path.basename(target), self.files.last)
 
     def _rank(self, scores: dict[str, Tensor], newest: str) -> None:
         order = sorted(scores, key=lambda path: float(scores[path]), reverse=self.mode == "max")
