@@ -9,7 +9,7 @@ from lightning_utils.data.sets.folder import ImageFolderDataModule
 from lightning_utils.data.sets.mnist import MNISTDataModule
 from lightning_utils.data.sets.svhn import SVHNDataModule
 from lightning_utils.data.sets.tiny_imagenet import TinyImageNetDataModule
-from lightning_utils.data.splits import select_indices, split_indices
+from lightning_utils.data.splits.draw import select_indices, split_indices
 from lightning_utils.data.tensors import TensorDataModule, TransformedTensorDataset
 
 __all__ = [

@@ -15,15 +15,15 @@ from torch.utils.data import DataLoader
 from lightning_utils._arguments import whole_number
 from lightning_utils._requirements import MIXED_IMPORTS, refuse_mixed_imports
 from lightning_utils.checkpoints.formats import Format
-from lightning_utils.data.augment import Augmentation
-from lightning_utils.data.dataset import BatchedSplit, ImageSplit, Statistics, find_normalization
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.loader import Loaders
+from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit, Statistics, find_normalization
+from lightning_utils.data.loading.loader import Loaders
+from lightning_utils.data.loading.samplers import draw_seed
 from lightning_utils.data.options import SPLITS, Split, check_options, needs_cpu, options_of
-from lightning_utils.data.plan import plan_splits, resolve_classes
 from lightning_utils.data.provenance import Provenance
-from lightning_utils.data.samplers import draw_seed
-from lightning_utils.data.store import Store, measure
+from lightning_utils.data.sources.store import Store, measure
+from lightning_utils.data.splits.plan import plan_splits, resolve_classes
+from lightning_utils.data.transforms.usual import Augmentation
 from lightning_utils.models.normalize import normalizes
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lightning_utils.data.augment import Augmentation
+from lightning_utils.data.transforms.usual import Augmentation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,10 @@ from typing import Any, Literal
 import torch
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.data.dataset import find_normalization
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.plan import resolve_classes
-from lightning_utils.data.splits import check_size
+from lightning_utils.data.loading.dataset import find_normalization
+from lightning_utils.data.splits.draw import check_size
+from lightning_utils.data.splits.plan import resolve_classes
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")

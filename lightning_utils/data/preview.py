@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import Subset
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.data.dataset import ImageSplit, find_normalization
-from lightning_utils.data.store import to_float
+from lightning_utils.data.loading.dataset import ImageSplit, find_normalization
+from lightning_utils.data.sources.store import to_float
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

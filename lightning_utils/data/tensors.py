@@ -12,8 +12,8 @@ from torch.utils.data import Dataset
 
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.splits import as_labels
-from lightning_utils.data.store import Index, Store, to_float
+from lightning_utils.data.sources.store import Index, Store, to_float
+from lightning_utils.data.splits.draw import as_labels
 
 _MOST_CLASSES = 10**6
 

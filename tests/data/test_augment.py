@@ -7,9 +7,9 @@ import torch
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from lightning_utils.data.augment import DRAWS, Augmentation, crop_and_flip, rotate
-from lightning_utils.data.dataset import BatchedSplit, ImageSplit
-from lightning_utils.data.store import Index, Store
+from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit
+from lightning_utils.data.sources.store import Index, Store
+from lightning_utils.data.transforms.usual import DRAWS, Augmentation, crop_and_flip, rotate
 from tests.data.formats import noise
 from tests.helpers import assert_identical
 

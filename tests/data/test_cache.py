@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from lightning_utils import CIFAR10DataModule
-from lightning_utils.data import cache, stored
+from lightning_utils.data import from_files
+from lightning_utils.data.sources import cache
 from tests.data import formats
 from tests.data.test_layouts import load
 from tests.helpers import assert_identical
@@ -52,7 +53,7 @@ def test_a_damaged_cache_is_rebuilt(expected, damage, always_verify, monkeypatch
 
 
 def test_a_read_only_folder(expected, monkeypatch, tmp_path):
-    monkeypatch.setattr(stored, "_user_cache", lambda: tmp_path / "user")
+    monkeypatch.setattr(from_files, "_user_cache", lambda: tmp_path / "user")
     Path("d").chmod(0o555)
     assert_identical(load("cifar10", "d"), expected)
     assert not Path("d/.lightning_utils").exists()

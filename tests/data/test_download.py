@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from lightning_utils import MNISTDataModule
-from lightning_utils.data import download, stored
+from lightning_utils.data import from_files
+from lightning_utils.data.sources import download
 from tests.data import formats
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not the official")
@@ -81,7 +82,7 @@ def test_only_what_is_missing_is_fetched(mirrored):
 
 
 def test_a_read_only_folder_downloads_to_the_users_cache(mirrored, monkeypatch, tmp_path):
-    monkeypatch.setattr(stored, "_user_cache", lambda: tmp_path / "user")
+    monkeypatch.setattr(from_files, "_user_cache", lambda: tmp_path / "user")
     Path("d").mkdir(0o555)
     for _ in range(2):
         data, requests = mirrored("good")

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import lightning_utils as lu
-from lightning_utils.data import decode
+from lightning_utils.data.sources import decode
 from tests.data import formats
 from tests.data.formats import archive, under, write
 from tests.data.test_contract import STORED, everything

@@ -38,7 +38,9 @@ def digest(tensors):
 def draws(data):
     seed_everything(5, verbose=False)
     loader = data.train_dataloader()
-    found = {split: digest([torch.tensor(getattr(data, f"dataset_{split}").rows)]) for split in ("train", "val", "test")}
+    found = {
+        split: digest([torch.tensor(getattr(data, f"dataset_{split}").rows)]) for split in ("train", "val", "test")
+    }
     for epoch in range(2):
         found[f"epoch {epoch}"] = digest(tensor for batch in loader for tensor in batch)
     return {**found, "items": digest(data.dataset_train[index][0] for index in range(4))}

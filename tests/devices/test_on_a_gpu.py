@@ -18,7 +18,7 @@ import lightning_utils as lu
 from lightning_utils import binary, functional, models
 from lightning_utils.attacks import FGSM, PGD
 from lightning_utils.cli import main
-from lightning_utils.data.augment import DRAWS, Augmentation
+from lightning_utils.data.transforms.usual import DRAWS, Augmentation
 from lightning_utils.metrics import topk_accuracy
 from lightning_utils.models.portable import AdaptiveAvgPool2d
 from tests.devices import simulation

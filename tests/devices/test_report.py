@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_utils.data.augment import crop_and_flip
+from lightning_utils.data.transforms.usual import crop_and_flip
 from lightning_utils.models import ConvNet
 from tests.helpers import ROOT
 

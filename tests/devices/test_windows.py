@@ -18,8 +18,9 @@ import lightning_utils as lu
 from lightning_utils import binary
 from lightning_utils.attacks import PGD
 from lightning_utils.checkpoints import CheckpointPath, atomic, folders, load_weights
-from lightning_utils.data import decode, pixels, splits
-from lightning_utils.data.augment import DRAWS, Augmentation
+from lightning_utils.data.sources import decode, pixels
+from lightning_utils.data.splits import draw
+from lightning_utils.data.transforms.usual import DRAWS, Augmentation
 from tests.data import formats
 from tests.helpers import Stranger, assert_identical, loader, small_net, snapshot, trainer
 
@@ -166,7 +167,7 @@ def test_a_decoding_process_outlives_ctrl_c():
 
 
 def test_integers_of_32_bits_do_not_overflow():
-    shares = splits._proportional(np.array([100_000, 300_000], np.int32), 40_000)
+    shares = draw._proportional(np.array([100_000, 300_000], np.int32), 40_000)
     assert shares.tolist() == [10_000, 30_000]
     images = torch.from_numpy(np.memmap("sparse", np.uint8, "w+", shape=(2**22 + 3, 1, 32, 32)))  # over 4 GiB
     images[-2] = 7

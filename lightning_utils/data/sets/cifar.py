@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_utils.data.augment import Augmentation
-from lightning_utils.data.cache import Decoded
-from lightning_utils.data.decode import decode_images
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.files import Files, damaged, is_image, listing
-from lightning_utils.data.locate import Incomplete, goes_by
-from lightning_utils.data.records import Part, checked_labels, from_arrays
+from lightning_utils.data.from_files import StoredDataModule
 from lightning_utils.data.sets.cifar_pickle import read_pickle
-from lightning_utils.data.store import Index
-from lightning_utils.data.stored import StoredDataModule
+from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.decode import decode_images
+from lightning_utils.data.sources.files import Files, damaged, is_image, listing
+from lightning_utils.data.sources.locate import Incomplete, goes_by
+from lightning_utils.data.sources.records import Part, checked_labels, from_arrays
+from lightning_utils.data.sources.store import Index
+from lightning_utils.data.transforms.usual import Augmentation
 
 DIMS = (3, 32, 32)
 SUPERCLASSES = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_utils.data.files import damaged
+from lightning_utils.data.sources.files import damaged
 
 
 class _Recorded:

@@ -8,7 +8,7 @@ import torch
 from lightning_utils._requirements import import_extra
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.store import Index, Store
+from lightning_utils.data.sources.store import Index, Store
 
 DIGITS = tuple("0123456789")
 

@@ -10,12 +10,12 @@ from typing import Literal
 import numpy as np
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.data.cache import Decoded
-from lightning_utils.data.decode import decode_images
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.files import Files, is_image
-from lightning_utils.data.store import Index
-from lightning_utils.data.stored import StoredDataModule
+from lightning_utils.data.from_files import StoredDataModule
+from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.decode import decode_images
+from lightning_utils.data.sources.files import Files, is_image
+from lightning_utils.data.sources.store import Index
 
 CLASSES = ("apple", "car", "cow", "cup", "dog", "horse", "pear", "tomato")
 ETH80 = Facts(

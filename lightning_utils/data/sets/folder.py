@@ -8,12 +8,12 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.data.cache import Decoded
-from lightning_utils.data.decode import decode_images
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.files import IMAGE_SUFFIXES, Files, Folder, is_image, listing
-from lightning_utils.data.store import Index
-from lightning_utils.data.stored import StoredDataModule
+from lightning_utils.data.from_files import StoredDataModule
+from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.decode import decode_images
+from lightning_utils.data.sources.files import IMAGE_SUFFIXES, Files, Folder, is_image, listing
+from lightning_utils.data.sources.store import Index
 
 
 def _named(split: str, folders: list[str]) -> list[str]:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_utils.data.cache import Decoded
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.files import MAX_FILE_BYTES, Files, damaged, listing
-from lightning_utils.data.locate import Incomplete, goes_by
-from lightning_utils.data.records import Part, checked_labels, from_arrays
+from lightning_utils.data.from_files import StoredDataModule
 from lightning_utils.data.sets.digits import DIGITS
-from lightning_utils.data.stored import StoredDataModule
+from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged, listing
+from lightning_utils.data.sources.locate import Incomplete, goes_by
+from lightning_utils.data.sources.records import Part, checked_labels, from_arrays
 
 CHECKSUMS = {
     "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_utils.data.cache import Decoded
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.files import MAX_FILE_BYTES, Files, damaged
-from lightning_utils.data.locate import Incomplete
-from lightning_utils.data.records import Part, checked_labels, from_arrays
+from lightning_utils.data.from_files import StoredDataModule
 from lightning_utils.data.sets.digits import DIGITS
-from lightning_utils.data.stored import StoredDataModule
+from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged
+from lightning_utils.data.sources.locate import Incomplete
+from lightning_utils.data.sources.records import Part, checked_labels, from_arrays
 
 TRAIN, TEST, EXTRA = "train_32x32.mat", "test_32x32.mat", "extra_32x32.mat"
 SVHN = Facts(

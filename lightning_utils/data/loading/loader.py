@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from lightning_utils._loop import batches_done, set_batches_done
 from lightning_utils.checkpoints.formats import Format
-from lightning_utils.data.dataset import BatchedSplit, ImageSplit, already_batched
-from lightning_utils.data.samplers import EpochSampler, ExactSampler, RankEpochSampler
+from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit, already_batched
+from lightning_utils.data.loading.samplers import EpochSampler, ExactSampler, RankEpochSampler
 
 # Version 1 counted batches, of a size that it did not note.
 STATE = Format("The checkpoint's loader state", [lambda old: {**old, "images_each": None, "offset": 0}])

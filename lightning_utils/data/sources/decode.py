@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_utils.data import pixels
-from lightning_utils.data.files import Files, damaged
+from lightning_utils.data.sources import pixels
+from lightning_utils.data.sources.files import Files, damaged
 
 # Small images spend their time in Python, where threads take turns. From this many on, processes pay.
 MANY_IMAGES = 2000

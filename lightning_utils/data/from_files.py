@@ -10,11 +10,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_utils.checkpoints.folders import is_writable
 from lightning_utils.data.base import ImageDataModule
-from lightning_utils.data.cache import Decoded, open_cache, write_cache
-from lightning_utils.data.download import download
-from lightning_utils.data.files import Files
-from lightning_utils.data.locate import Incomplete, locate
-from lightning_utils.data.store import Store
+from lightning_utils.data.sources.cache import Decoded, open_cache, write_cache
+from lightning_utils.data.sources.download import download
+from lightning_utils.data.sources.files import Files
+from lightning_utils.data.sources.locate import Incomplete, locate
+from lightning_utils.data.sources.store import Store
 
 CACHE_FOLDER = ".lightning_utils"
 

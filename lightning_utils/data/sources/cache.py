@@ -18,7 +18,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from lightning_utils.checkpoints.atomic import atomic_write, remove_partials, remove_unless_in_use
-from lightning_utils.data.store import Index, Store
+from lightning_utils.data.sources.store import Index, Store
 
 VERSION = 1
 # A larger file is checksummed only if its time has changed, to keep the first batch within a second.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lightning_utils.data.files import ARCHIVE_SUFFIXES, Archive, Files, Folder, listing
+from lightning_utils.data.sources.files import ARCHIVE_SUFFIXES, Archive, Files, Folder, listing
 
 Recogniser = Callable[[Path, list[str]], list[str] | None]
 _PLAIN_FOLDERS = ("raw", "data", "images")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, Sampler
 
-from lightning_utils.data.dataset import NO_SAMPLE, BatchedSplit
+from lightning_utils.data.loading.dataset import NO_SAMPLE, BatchedSplit
 
 
 def draw_seed() -> int:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_utils.data.cache import Decoded
-from lightning_utils.data.files import damaged
-from lightning_utils.data.store import Index
+from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.files import damaged
+from lightning_utils.data.sources.store import Index
 
 Part = tuple[np.ndarray, np.ndarray]  # NCHW pixels and their labels
 

@@ -14,8 +14,8 @@ from torch.utils.data import Dataset
 from torchvision.transforms import functional
 
 from lightning_utils._devices import to_device
-from lightning_utils.data.augment import DRAWS, Augmentation
-from lightning_utils.data.store import Store, to_float
+from lightning_utils.data.sources.store import Store, to_float
+from lightning_utils.data.transforms.usual import DRAWS, Augmentation
 
 NO_SAMPLE = -1  # an index that holds a place in a batch and stands for no image
 Statistics = tuple[Sequence[float], Sequence[float]]

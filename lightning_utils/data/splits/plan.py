@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.data.splits import hold_out, select_indices
-from lightning_utils.data.store import Index
+from lightning_utils.data.sources.store import Index
+from lightning_utils.data.splits.draw import hold_out, select_indices
 
 DEFAULT_VAL_SPLIT = 0.1
 

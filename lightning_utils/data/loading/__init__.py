@@ -1,0 +1,1 @@
+"""Views of a split, samplers and loaders."""

@@ -1,0 +1,1 @@
+"""Augmentation of whole batches, with a draw for each image."""
