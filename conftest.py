@@ -17,7 +17,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Iterator[None]:
+def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path, user_cache: Path) -> Iterator[None]:
     import matplotlib.pyplot as plt
     import torch
 
@@ -30,12 +30,18 @@ def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Iterator[None]
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.chdir(tmp_path)
-    os.environ.update(no_proxy="*", NO_PROXY="*")
+    os.environ.update(no_proxy="*", NO_PROXY="*", XDG_CACHE_HOME=str(user_cache.parent))
     torch.manual_seed(0)
     yield
     plt.close("all")
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def user_cache(tmp_path: Path) -> Path:
+    """What stands in for our folder in the user's cache. It lies beside the test's own folder."""
+    return tmp_path.with_name(f"{tmp_path.name}-cache") / "lightning_utils"
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

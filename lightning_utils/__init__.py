@@ -12,6 +12,7 @@ from lightning_utils.classifier import ImageClassifier
 from lightning_utils.data import (
     CIFAR10DataModule,
     CIFAR100DataModule,
+    DatasetDataModule,
     DigitsDataModule,
     ETH80DataModule,
     ImageDataModule,
@@ -33,6 +34,7 @@ __all__ = [
     "CheckpointPath",
     "ConfusionPrecision",
     "ConfusionRecall",
+    "DatasetDataModule",
     "DigitsDataModule",
     "ETH80DataModule",
     "ImageClassifier",

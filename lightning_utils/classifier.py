@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 from torchmetrics import MetricCollection
 
 from lightning_utils._arguments import real_number, whole_number
+from lightning_utils._batches import CropBatch
 from lightning_utils._checks import PendingChecks
 from lightning_utils._loop import batches_done
 from lightning_utils._progress import run_progress
@@ -180,13 +181,15 @@ class ImageClassifier(LightningModule):
         self._evaluate(batch, self.test_metrics, self.test_loss)
 
     def _evaluate(self, batch: Sequence[Tensor], metrics: MetricCollection, loss: MeanLoss) -> None:
-        images, labels = batch[:2]
+        labels, crops = batch[1], batch[0].shape[1] if isinstance(batch, CropBatch) else 1
+        images = batch[0].flatten(0, 1) if crops > 1 else batch[0]
         # A rank gets an empty batch when there are fewer images than ranks, and not every network takes one.
         scores = self._scores(images if len(images) else images.new_zeros(1, *images.shape[1:]))[: len(images)]
+        scores = scores.view(-1, crops, self.num_classes).sum(1) if crops > 1 else scores
         metrics.update(scores, labels)
         # Off the CPU the metrics report a label that is no class later, and the loss must not trip over it first.
         labels = labels if labels.is_cpu else labels.clamp(0, self.num_classes - 1)
-        loss.update(functional.cross_entropy(scores, labels, reduction="none"))
+        loss.update(functional.cross_entropy(scores / crops if crops > 1 else scores, labels, reduction="none"))
         self.log_dict(metrics, prog_bar=True)
         self.log(f"{metrics.prefix}loss", loss)
 
@@ -201,7 +204,9 @@ class ImageClassifier(LightningModule):
         self.test_loss.reset()
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """Return the scores (logits) of the images."""
+        """Return the scores (logits) of the images. Those of an image's crops are summed."""
+        if isinstance(batch, CropBatch):
+            return self(batch[0].flatten(0, 1)).unflatten(0, batch[0].shape[:2]).sum(1)
         return self(batch if isinstance(batch, Tensor) else batch[0])
 
     def configure_optimizers(self) -> Any:

@@ -75,7 +75,7 @@ class _WritePredictions(BasePredictionWriter):
     def write_on_epoch_end(
         self, trainer: Trainer, pl_module: LightningModule, predictions: Any, batch_indices: Any
     ) -> None:
-        best = torch.cat(list(predictions)).float().softmax(1).max(1)
+        best = (torch.cat(list(predictions)).float() / self.data.eval_crops).softmax(1).max(1)
         rows = list(zip(itertools.chain(*batch_indices[0]), best.indices.tolist(), best.values.tolist(), strict=True))
         rows = [row for rank in range(trainer.world_size) for row in trainer.strategy.broadcast(rows, rank)]
         folder = trainer.log_dir

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._requirements import import_extra
-from lightning_utils.attacks.base import Attack
+from lightning_utils.attacks.base import Attack, hard_labels
 
 
 def _zero_gradients(tensors: Tensor | Iterable[Tensor]) -> None:
@@ -74,4 +74,4 @@ class AdvertorchAttack(Attack):
         options = dict(self.options)
         if self._needs_classes:
             options["num_classes"] = model(images[:1]).shape[1]
-        return getattr(import_attacks(), self.name)(model, **options).perturb(images, labels)
+        return getattr(import_attacks(), self.name)(model, **options).perturb(images, hard_labels(labels))

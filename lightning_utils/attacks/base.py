@@ -47,19 +47,20 @@ class Attack(ABC):
     """
 
     def __call__(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
-        """Return adversarial versions of `images`, whose true classes are `labels`."""
+        """Return adversarial versions of `images`, whose true classes are `labels`, which may be soft."""
         if not images.is_floating_point():
             raise TypeError(f"Attacks need floating-point images in [0, 1], got {images.dtype}.")
-        if labels.shape != images.shape[:1] or labels.is_floating_point():
+        is_soft = labels.is_floating_point()
+        if labels.shape[:1] != images.shape[:1] or labels.ndim != 1 + is_soft:
             raise ValueError(
-                f"Attacks need one integer label for each of the {len(images)} images, "
+                f"Attacks need one integer label, or one row of probabilities, for each of the {len(images)} images, "
                 f"got {labels.dtype} of shape {tuple(labels.shape)}."
             )
         if not len(images):
             return images.detach().clone()
         check_range(images, _verify_pixels)
         with attack_mode(model):
-            return self.perturb(model, images.detach().clone(), labels.long().clone()).detach()
+            return self.perturb(model, images.detach().clone(), (labels if is_soft else labels.long()).clone()).detach()
 
     @abstractmethod
     def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
@@ -68,6 +69,11 @@ class Attack(ABC):
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({options})"
+
+
+def hard_labels(labels: Tensor) -> Tensor:
+    """The class of each label, which for a soft one is that with the largest share."""
+    return labels.argmax(1) if labels.is_floating_point() else labels
 
 
 def _verify_pixels(low: float, high: float) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lightning_utils._arguments import real_number, whole_number
 from lightning_utils._checks import check_range
-from lightning_utils.attacks.base import Attack
+from lightning_utils.attacks.base import Attack, hard_labels
 
 
 class PGD(Attack):
@@ -154,8 +154,8 @@ def _ascent(model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -
         )
     scores = logits.detach().to(torch.promote_types(logits.dtype, torch.float32)).requires_grad_()
     (slope,) = torch.autograd.grad(functional.cross_entropy(scores, labels, reduction="sum"), scores)
-    true = labels[:, None]
-    own = slope.gather(1, true)
+    true = hard_labels(labels)[:, None]
+    own = slope.abs().amax(1, keepdim=True) if labels.is_floating_point() else slope.gather(1, true)
     # Where the true class has probability 1 to rounding, the exact direction is the softmax over its rivals.
     limit = scores.detach().scatter(1, true, -torch.inf).softmax(1).scatter_(1, true, -1.0)
     # A power of two rounds nothing, but Apple's GPU has no `frexp`.
@@ -168,4 +168,4 @@ def _ascent(model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -
 @torch.no_grad()
 def _harm(model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     logits = model(images).float()
-    return logits.argmax(1) != labels, functional.cross_entropy(logits, labels, reduction="none")
+    return logits.argmax(1) != hard_labels(labels), functional.cross_entropy(logits, labels, reduction="none")

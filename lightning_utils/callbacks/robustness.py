@@ -1,6 +1,6 @@
 """Robust accuracy for any classifier."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +11,12 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_utils._arguments import whole_number
+from lightning_utils._batches import images_and_labels
 from lightning_utils._checks import PendingChecks, check_range
 from lightning_utils._requirements import refuse_mixed_imports
 from lightning_utils.attacks.base import Attack, run_attack
+from lightning_utils.callbacks.spread import SpreadSample
 from lightning_utils.metrics.topk import is_right
-
-_IMAGE_KEYS = ("image", "images", "pixel_values", "input", "inputs", "x")
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class AdversarialEvaluation(Callback):
@@ -29,7 +28,8 @@ class AdversarialEvaluation(Callback):
     Args:
         attack: Any callable `(model, images, labels) -> images`.
         name: The middle of the logged names. Several of these callbacks need different ones.
-        max_val_batches: During `fit`, attack only the first so many validation batches of each rank.
+        max_val_batches: During `fit`, attack only as many images on each rank as so many validation batches hold.
+            They are spread over all batches, so that data that is sorted by class is sampled fairly.
     """
 
     def __init__(self, attack: Attack | Callable, *, name: str = "robust", max_val_batches: int | None = None) -> None:
@@ -40,6 +40,7 @@ class AdversarialEvaluation(Callback):
         self.attack, self.name = attack, name
         self.max_val_batches = None if max_val_batches is None else whole_number("max_val_batches", max_val_batches)
         self._counts: list[Tensor] = []  # robust and all images, for each dataloader
+        self._samples: list[SpreadSample | None] = []
         self._checks = PendingChecks()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -55,12 +56,15 @@ class AdversarialEvaluation(Callback):
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         self._reset(len(loaders), pl_module.device)
+        if trainer.state.fn == "fit" and (limit := self.max_val_batches) is not None:
+            self._samples = [SpreadSample(limit, count) if limit < count else None for count in loaders]
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset(len(trainer.num_test_batches), pl_module.device)
 
     def _reset(self, loaders: int, device: torch.device) -> None:
         self._counts = [torch.zeros(2, dtype=torch.long, device=device) for _ in range(loaders)]
+        self._samples = [None] * loaders
         self._checks = PendingChecks()
 
     def on_validation_batch_end(
@@ -72,9 +76,16 @@ class AdversarialEvaluation(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if trainer.state.fn == "fit" and self.max_val_batches is not None and batch_idx >= self.max_val_batches:
-            return
-        images, labels = _images_and_labels(batch)
+        images, labels = images_and_labels(batch, "AdversarialEvaluation")
+        sample = self._samples[dataloader_idx]
+        for part in [(images, labels)] if sample is None else sample.add(images, labels):
+            self._attack(trainer, pl_module, *part, batch_idx, dataloader_idx)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def _attack(
+        self, trainer: Trainer, pl_module: LightningModule, images: Tensor, labels: Tensor, batch_idx: int, loader: int
+    ) -> None:
         if not len(images):
             return
         # Random starts repeat from one evaluation to the next, and do not disturb the training's draws.
@@ -86,17 +97,18 @@ class AdversarialEvaluation(Callback):
             with trainer.precision_plugin.forward_context():
                 robust = is_right(pl_module(images), labels) & is_right(pl_module(attacked), labels)
         count = robust.sum()
-        self._counts[dataloader_idx] += torch.stack([count, torch.full_like(count, len(robust))]).to(pl_module.device)
+        self._counts[loader] += torch.stack([count, torch.full_like(count, len(robust))]).to(pl_module.device)
         if batch_idx == 0:  # most mistakes show at once, and an attack on all batches may take hours
             self._checks.run()
-
-    on_test_batch_end = on_validation_batch_end
 
     def _verify_no_nan(self, _: float, has_nan: float) -> None:
         if has_nan:
             raise ValueError(f"{self.attack!r} returned images with NaN, so robust accuracy has no meaning.")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for loader, sample in enumerate(self._samples):
+            for part in sample.rest() if sample is not None else ():
+                self._attack(trainer, pl_module, *part, -1, loader)
         self._checks.run()
         counts = trainer.strategy.reduce(torch.stack(self._counts), reduce_op="sum")
         for index, (robust, total) in enumerate(counts.tolist()):
@@ -106,20 +118,6 @@ class AdversarialEvaluation(Callback):
                 pl_module.log(name, robust / total, prog_bar=True, sync_dist=True, add_dataloader_idx=False)
 
     on_test_epoch_end = on_validation_epoch_end
-
-
-def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
-    pair: Sequence[Any] = ()
-    if isinstance(batch, Mapping):
-        pair = [next((batch[key] for key in keys if key in batch), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)]
-    elif isinstance(batch, Sequence):
-        pair = batch[:2]
-    if len(pair) != 2 or not all(isinstance(item, Tensor) for item in pair):
-        raise TypeError(
-            f"AdversarialEvaluation needs batches of (images, labels), or dicts with one of {_IMAGE_KEYS} "
-            f"and one of {_LABEL_KEYS}, got a {type(batch).__name__} without them."
-        )
-    return pair[0], pair[1]
 
 
 @contextmanager

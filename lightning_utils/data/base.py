@@ -4,32 +4,43 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._requirements import MIXED_IMPORTS, refuse_mixed_imports
 from lightning_utils.checkpoints.formats import Format
-from lightning_utils.data.facts import Facts
-from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit, Statistics, find_normalization
+from lightning_utils.data.facts import Facts, height_and_width
+from lightning_utils.data.loading.dataset import ImageSplit, sample_batch
 from lightning_utils.data.loading.loader import Loaders
 from lightning_utils.data.loading.samplers import draw_seed
-from lightning_utils.data.options import SPLITS, Split, check_options, needs_cpu, options_of
+from lightning_utils.data.options import SPLITS, Split, check_options, is_setting, needs_cpu, plain
+from lightning_utils.data.pixels import Statistics, measure
+from lightning_utils.data.preview import show_batch
 from lightning_utils.data.provenance import Provenance
-from lightning_utils.data.sources.store import Store, measure
-from lightning_utils.data.splits.plan import plan_splits, resolve_classes
-from lightning_utils.data.transforms.usual import Augmentation
+from lightning_utils.data.serving import Serving, augmenting_transforms
+from lightning_utils.data.sources.cache import Cache
+from lightning_utils.data.sources.contents import Contents
+from lightning_utils.data.sources.load import load
+from lightning_utils.data.sources.store import Store
+from lightning_utils.data.splits.plan import Plan, resolve_classes
+from lightning_utils.data.transforms.inspection import find_normalization
 from lightning_utils.models.normalize import normalizes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STATE = Format("The checkpoint's DataModule state")
+# The options that decide what a run trains on, beside those of the dataset's own class.
+_NOTED = ("classes", "fold", "normalize", "seed", "stratified", "test_split", "train_size", "val_size", "val_split")
+_ABOUT_READING = ("data_dir", "cache_dir", "download", "val_split")
 
 
 @dataclass(eq=False, repr=False)
@@ -38,18 +49,30 @@ class ImageDataModule(LightningDataModule):
 
     A batch is `(float32 NCHW in [0, 1], int64 labels)`. Nothing needs a manual `prepare_data` or `setup`.
 
+    To add a dataset, derive from this class, state its `facts` and define `read`.
+
     Args:
         data_dir: The dataset's own folder or its parent, with the archive packed or unpacked.
         batch_size: Images in a batch, on each rank.
         val_split: The fraction or the count of the training set to hold out for validation, in its class
-            proportions; 0 for none. By default a tenth, or as much as `val_size` needs.
+            proportions; 0 for none. By default a tenth, or as much as `val_size` needs. "folder" takes the
+            validation images that come with the data.
+        test_split: The fraction or the count to hold out for testing, if the data has no test images.
+        fold: `(k, n)` validates on fold k, counted from 0, of n stratified folds of the training set.
+        train_indices: Train on exactly these images of the training set.
+        val_indices: Validate on these, of the data's validation images or else of the training set.
+        test_indices: Test on these, of the data's test images or else of the training set.
         classes: Labels or names to keep. They are renumbered from 0 in the order given.
         train_size: Draw this many training images.
         val_size: Draw this many validation images.
         test_size: Draw this many test images.
         stratified: Give a drawn subset equal class counts, within 1. With False, draw freely.
         seed: Fixes the splits and subsets. Order and augmentation follow `seed_everything` instead.
-        augment: Apply the dataset's usual augmentation, if it has one, to the training images.
+        augment: torchvision's transforms and BatchTransforms, as a list or a `Compose`, which run on whole training
+            batches with a draw for each image. True is the dataset's usual augmentation, if it has one.
+        eval_crops: Evaluate on each image and its mirror (2), on five crops (5), or on both (10). The images of a
+            batch are then `(N, crops, C, H, W)`.
+        return_index: Add each image's position in its split to the batch, after the labels.
         normalize: Subtract `mean` and divide by `std`, for models that do not do so themselves.
         shuffle: Shuffle the training images anew in each epoch.
         drop_last: Drop the last training batch if it is short.
@@ -58,22 +81,28 @@ class ImageDataModule(LightningDataModule):
         test_transforms: A per-image transform for testing and prediction.
         num_workers: Worker processes. They pay only with per-image transforms.
         download: Download the dataset if it is not in `data_dir`.
-        cache_dir: Where decoded images are kept. By default in `data_dir`, or in the user's cache folder
-            if that is read-only.
+        cache_dir: Where decoded images are kept. By default in the user's cache folder.
         device: Where batches are made. "auto" is the Trainer's GPU if the images fit easily, else the CPU.
     """
 
     data_dir: str | PathLike = "data"
     _: KW_ONLY
     batch_size: int = 256
-    val_split: int | float | None = None
+    val_split: int | float | Literal["folder"] | None = None
+    test_split: int | float | None = None
+    fold: tuple[int, int] | None = None
+    train_indices: Sequence[int] | None = None
+    val_indices: Sequence[int] | None = None
+    test_indices: Sequence[int] | None = None
     classes: Sequence[int | str] | None = None
     train_size: int | None = None
     val_size: int | None = None
     test_size: int | None = None
     stratified: bool = True
     seed: int = 42
-    augment: bool = True
+    augment: bool | Sequence[nn.Module | Callable] | nn.Module | Callable = True
+    eval_crops: int = 1
+    return_index: bool = False
     normalize: bool = False
     shuffle: bool = True
     drop_last: bool = False
@@ -89,42 +118,65 @@ class ImageDataModule(LightningDataModule):
         super().__init__()
         self._run_seed: int | None = None
         self._trained_on: Provenance | None = None
+        self._labels: dict[str, Any] = {}  # of each split, with the user's edits
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
         self.seed = whole_number("seed", self.seed, 0)
         if self.classes is not None and not isinstance(self.classes, str | int):
             self.classes = self.classes.tolist() if hasattr(self.classes, "tolist") else list(self.classes)
-        check_options(self, self._facts)
+        check_options(self)
 
     # What a dataset provides
 
     @property
-    def _facts(self) -> Facts:
-        raise NotImplementedError("Use one of the datasets, or ImageFolderDataModule or TensorDataModule for your own.")
+    def facts(self) -> Facts:
+        """What is known of the dataset before any file is read. A subclass may set it as a class attribute."""
+        return Facts(type(self).__name__)
 
-    def _load(self) -> Store:
-        raise NotImplementedError
+    def read(self) -> Contents:
+        """Return the dataset's images and labels. A subclass defines it, and it is called when they are needed."""
+        raise NotImplementedError(
+            "Use one of the datasets, or ImageFolderDataModule, DatasetDataModule or TensorDataModule for your own. "
+            "A subclass of ImageDataModule must define `read`."
+        )
+
+    def _load(self) -> tuple[Store, list[str]]:
+        """The images, and what the user should know of them."""
+        return load(self.read(), self.facts, self._cache)
 
     def _is_at_hand(self) -> bool:
         """Whether the images can be had without a download."""
         return True
 
-    # Facts
+    @property
+    def _cache(self) -> Cache:
+        cache_dir = None if self.cache_dir is None else Path(self.cache_dir).expanduser().resolve()
+        return Cache(Path(self.data_dir).expanduser().resolve(), cache_dir)
+
+    def _own_options(self) -> dict[str, Any]:
+        """The public attributes that a subclass has added."""
+        common = ImageDataModule.__dataclass_fields__.keys() | vars(LightningDataModule()).keys()
+        return {name: value for name, value in vars(self).items() if name not in common and not name.startswith("_")}
+
+    # The images
 
     @cached_property
     def _store(self) -> Store:
-        return self._load()
+        store, notices = self._load()
+        for notice in notices:
+            rank_zero_warn(notice)
+        return store
 
     @cached_property
     def _classes(self) -> list[int]:
-        if self._facts.class_names is not None:
-            return resolve_classes(self.classes, self._facts.class_names)
+        if self.facts.class_names is not None:
+            return resolve_classes(self.classes, self.facts.class_names)
         return resolve_classes(self.classes, self._store.index.class_names, self._store.index.class_ids)
 
     @property
     def class_names(self) -> list[str]:
         """The name of each label."""
-        names = self._facts.class_names or self._store.index.class_names
+        names = self.facts.class_names or self._store.index.class_names
         return [names[label] for label in self._classes]
 
     @property
@@ -132,14 +184,15 @@ class ImageDataModule(LightningDataModule):
         """The number of labels."""
         if self.classes is not None:
             return len(self.classes)
-        if self._facts.num_classes is not None and not self._is_at_hand():
-            return self._facts.num_classes
+        if self.facts.num_classes is not None and not self._is_at_hand():
+            return self.facts.num_classes
         return len(self._classes)
 
     @property
     def dims(self) -> tuple[int, int, int]:
-        """The channels, height and width of an image, before any per-image transform."""
-        return self._facts.dims or self._store.index.dims
+        """The channels, height and width of an image, before any transform."""
+        channels, size = self.facts.channels, self.facts.image_size
+        return (channels or self._store.images.shape[1], *height_and_width(size or self._store.images.shape[2:]))
 
     @property
     def in_channels(self) -> int:
@@ -148,8 +201,13 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def _statistics(self) -> Statistics:
-        if self._facts.mean is not None and self._facts.std is not None:
-            return self._facts.mean, self._facts.std
+        if self.facts.mean is not None and self.facts.std is not None:
+            return self.facts.mean, self.facts.std
+        if not len(self._rows["train"]):
+            raise ValueError(
+                "There are no training images to measure `mean` and `std` on. Use those that the network was trained "
+                "with: in the model, or as a Normalize in `test_transforms`."
+            )
         return measure(self._store.images, self._rows["train"])
 
     @property
@@ -165,53 +223,48 @@ class ImageDataModule(LightningDataModule):
     @property
     def is_normalized(self) -> bool:
         """Whether batches leave normalized, by `normalize=True` or by a Normalize among the transforms."""
-        return self.normalize or any(find_normalization(self._transform(split)) for split in SPLITS)
+        transforms = [augmenting_transforms(self), *(getattr(self, f"{split}_transforms") for split in SPLITS)]
+        return self.normalize or any(map(find_normalization, transforms))
 
     # Splits
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
-        check_options(self, self._facts)  # again, since one may have been assigned
-        return plan_splits(
-            self._store.index,
-            self._classes,
+        check_options(self)  # again, since one may have been assigned
+        index, is_given = self._store.index, self.test_split != type(self).test_split
+        if is_given and self.test_split and (len(index.own_rows()["test"]) or self.test_indices is not None):
+            rank_zero_warn(f"`test_split={self.test_split}` holds nothing out, since the test images are given.")
+        return Plan(
+            index=index,
+            classes=self._classes,
             val_split=self.val_split,
-            test_split=getattr(self, "test_split", None),
+            test_split=self.test_split if index.num_train else None,
+            is_test_split_given=is_given,
+            fold=self.fold,
+            indices={split: getattr(self, f"{split}_indices") for split in SPLITS},
             sizes={split: getattr(self, f"{split}_size") for split in SPLITS},
             stratified=self.stratified,
             seed=self.seed,
-            by_object=getattr(self, "split_by", None) == "object",
-        )
+        ).rows()
 
-    def _transform(self, split: Split) -> Callable | None:
-        return getattr(self, f"{split}_transforms")
-
-    def _split(self, split: Split) -> ImageSplit:
-        if split not in SPLITS:
-            raise ValueError(f"`split` must be one of {SPLITS}, got {split!r}.")
-        index, rows = self._store.index, self._rows[split]
-        renumbered = np.zeros(len(index.class_names), np.int64)
-        renumbered[self._classes] = np.arange(len(self._classes))
-        augmentation = self._facts.augmentation if split == "train" and self.augment else Augmentation()
-        normalization = (self.mean, self.std) if self.normalize else None
-        return ImageSplit(
-            self._store, rows, renumbered[index.labels[rows]], augmentation, self._transform(split), normalization
-        )
+    @cached_property
+    def _serving(self) -> Serving:
+        return Serving(self, self._store, self._rows, self._classes, self._labels)
 
     @property
     def dataset_train(self) -> ImageSplit:
         """The training images in use, as an ordinary dataset."""
-        return self._split("train")
+        return self._serving.split("train")
 
     @property
     def dataset_val(self) -> ImageSplit:
         """The validation images in use."""
-        return self._split("val")
+        return self._serving.split("val")
 
     @property
     def dataset_test(self) -> ImageSplit:
         """The test images in use."""
-        return self._split("test")
+        return self._serving.split("test")
 
     @property
     def num_samples(self) -> int:
@@ -220,15 +273,13 @@ class ImageDataModule(LightningDataModule):
 
     def class_counts(self, split: Split = "train") -> torch.Tensor:
         """The number of images of each label in `split`."""
-        return torch.bincount(self._split(split).targets, minlength=len(self._classes))
+        return torch.bincount(self._serving.split(split).targets, minlength=len(self._classes))
 
     def show_batch(self, split: Split = "train", *, max_images: int = 32) -> "Figure":
         """Draw a labelled grid of images from `split` as the model gets them, but in their true colours."""
-        from lightning_utils.data.preview import show_batch
-
-        images = BatchedSplit(self._filled(split), device=torch.device("cpu"), shared=False)
-        batch = images.__getitems__(np.random.RandomState(self.seed).permutation(len(images))[:max_images].tolist())
-        mean, std = images.normalization or find_normalization(images.transform) or (None, None)
+        images = self._serving.checked(split)
+        mean, std = images.statistics or (None, None)
+        batch = sample_batch(images, whole_number("max_images", max_images), self.seed)
         return show_batch([batch], class_names=self.class_names, mean=mean, std=std, max_images=max_images)
 
     def __repr__(self) -> str:
@@ -248,7 +299,8 @@ class ImageDataModule(LightningDataModule):
             refuse_mixed_imports(self, value)
         super().__setattr__(name, value)
         if name in self.__dataclass_fields__ and name not in ("batch_size", "num_workers"):
-            for derived in ("_store", "_classes", "_rows", "_statistics"):
+            is_about_reading = name in _ABOUT_READING or name not in ImageDataModule.__dataclass_fields__
+            for derived in ["_store"] * is_about_reading + ["_classes", "_rows", "_statistics", "_serving"]:
                 vars(self).pop(derived, None)
 
     def __iter__(self) -> NoReturn:
@@ -283,10 +335,14 @@ class ImageDataModule(LightningDataModule):
             self._compare_with(Provenance(**state_dict["trained_on"]))
 
     def _provenance(self) -> Provenance:
-        return Provenance.of(self, self._store.index.labels, self._rows["train"])
+        return Provenance.of(self, self._noted_options(), self._store.index.labels, self._rows["train"])
+
+    def _noted_options(self) -> dict[str, Any]:
+        own = {name: value for name, value in self._own_options().items() if is_setting(value)}
+        return {name: plain(value) for name, value in ({name: getattr(self, name) for name in _NOTED} | own).items()}
 
     def _compare_with(self, earlier: Provenance) -> None:
-        remedy, self._trained_on = earlier.remedy(options_of(self)), earlier
+        remedy, self._trained_on = earlier.remedy(self._noted_options()), earlier
         if (trainer := self._running_trainer) is None:
             conflicts = ["A checkpoint does not restore a DataModule's options."] if remedy else []
         else:
@@ -300,16 +356,18 @@ class ImageDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         seed = self._run_seed if self._running_trainer else None
-        return self._loaders.train(self._served("train"), shuffle=self.shuffle, drop_last=self.drop_last, seed=seed)
+        return self._loaders.train(
+            self._serving.for_loader("train"), shuffle=self.shuffle, drop_last=self.drop_last, seed=seed
+        )
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return self._loaders.evaluation(self._served("val")) if len(self._rows["val"]) else []
+        return self._loaders.evaluation(self._serving.for_loader("val")) if len(self._rows["val"]) else []
 
     def test_dataloader(self) -> DataLoader:
-        return self._loaders.evaluation(self._served("test"))
+        return self._loaders.evaluation(self._serving.for_loader("test"))
 
     def predict_dataloader(self) -> DataLoader:
-        return self._loaders.prediction(self._served("test"))
+        return self._loaders.prediction(self._serving.for_loader("test"))
 
     @property
     def _loaders(self) -> Loaders:
@@ -319,19 +377,3 @@ class ImageDataModule(LightningDataModule):
     @property
     def _running_trainer(self) -> Trainer | None:
         return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
-
-    def _filled(self, split: Split) -> ImageSplit:
-        images = getattr(self, f"dataset_{split}") if split in SPLITS else self._split(split)
-        if not isinstance(images, ImageSplit):
-            raise TypeError(f"A subclass that replaces `dataset_{split}` must write its own `{split}_dataloader` too.")
-        if not len(images):
-            raise ValueError(f"The {split} split is empty. Pass a positive `{split}_split`.")
-        return images
-
-    def _served(self, split: Split) -> ImageSplit:
-        images = self._filled(split)
-        if self.is_normalized and not self.normalize and not find_normalization(images.transform):
-            raise ValueError(
-                f"Another split's transforms normalize, but `{split}_transforms` does not. Give it the same Normalize."
-            )
-        return images

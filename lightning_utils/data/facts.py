@@ -1,26 +1,67 @@
 """What is known of a dataset before any file is read."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-
-from lightning_utils.data.transforms.usual import Augmentation
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Facts:
-    """A dataset's constants. What is None is taken from its images."""
+    """A dataset's constants. What is None is taken from its images.
+
+    Args:
+        name: What messages call it.
+        channels: 1 for grey, or 3 for colour.
+        image_size: The side of the images that are served, or their height and width.
+        class_names: A name for each label.
+        num_classes: The official copy's number of classes, if their names are in its files.
+        mean: Each channel's mean, for pixels in [0, 1]. By default it is measured on the training split.
+        std: Each channel's standard deviation.
+        augmentation: The transforms that `augment=True` stands for.
+        resize: Resize an image of another size until it covers `image_size`, and crop its centre. With False, such
+            an image is an error.
+        cache_size: A larger size to keep the images in, from which crops of `image_size` are served.
+        exif: Whether to turn photographs upright. With None they are not, and the user is told.
+        background: The colour behind transparent pixels. With None transparency is dropped, and the user is told.
+        bits: How many bits the 16-bit images use.
+        aliases: A regular expression for the name of its folder or archive, in lower case and without punctuation.
+            By default it is `name`.
+        official_counts: The official copy's training and test images. Another copy is used with a warning.
+        rarest_class: The training images of the official copy's smallest class.
+        mirrors: Addresses that end in a slash, to try in turn.
+        downloads: The files to fetch from there.
+        checksums: The SHA-256 of each official file, by its name.
+    """
 
     name: str
-    dims: tuple[int, int, int] | None = None
-    class_names: tuple[str, ...] | None = None
-    num_classes: int | None = None  # of the official copy, where its names are in its files
+    _: KW_ONLY
+    channels: int | None = None
+    image_size: int | tuple[int, int] | None = None
+    class_names: Sequence[str] | None = None
+    num_classes: int | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    augmentation: Augmentation = field(default_factory=Augmentation)
+    augmentation: Sequence[Callable] | Callable = ()
 
-    aliases: str = "(?!)"  # a regular expression for its folder or archive, in lower case without punctuation
-    official_counts: tuple[int, int] | None = None  # training and test images
-    rarest_class: int | None = None  # the training images of the official copy's smallest class
+    resize: bool = True
+    cache_size: int | tuple[int, int] | None = None
+    exif: bool | None = None
+    background: str | tuple[int, int, int] | None = None
+    bits: int | None = None
+
+    aliases: str | None = None
+    official_counts: tuple[int, int] | None = None
+    rarest_class: int | None = None
     mirrors: tuple[str, ...] = ()
     downloads: tuple[str, ...] = ()
-    checksums: Mapping[str, str] = field(default_factory=dict)  # SHA-256 of the official files
+    checksums: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (self.mean is None) != (self.std is None):
+            raise ValueError(f"The facts of {self.name} need both `mean` and `std`, or neither.")
+        if self.downloads and not (self.mirrors and set(self.downloads) <= set(self.checksums)):
+            raise ValueError(f"The `downloads` of {self.name} need `mirrors`, and an entry in `checksums` each.")
+
+
+def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    """A size that is one number or two, as two."""
+    return (size, size) if isinstance(size, int) else (size[0], size[1])

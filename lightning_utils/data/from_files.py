@@ -1,77 +1,70 @@
-"""DataModules whose images come from files: find them, download them if need be, decode them once."""
+"""Datasets that are published as files: find them, download them if need be, and read them once."""
 
-import hashlib
-import os
-from dataclasses import dataclass
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import CodeType
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_utils.checkpoints.folders import is_writable
 from lightning_utils.data.base import ImageDataModule
-from lightning_utils.data.sources.cache import Decoded, open_cache, write_cache
+from lightning_utils.data.options import is_setting
+from lightning_utils.data.sources.archives import is_archive
+from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.contents import Contents
 from lightning_utils.data.sources.download import download
-from lightning_utils.data.sources.files import Files
-from lightning_utils.data.sources.locate import Incomplete, locate
-from lightning_utils.data.sources.store import Store
-
-CACHE_FOLDER = ".lightning_utils"
-
-
-def _absolute(path: str | os.PathLike) -> Path:
-    return Path(path).expanduser().resolve()
-
-
-def _user_cache() -> Path:
-    import pooch
-
-    return Path(pooch.os_cache("lightning_utils"))
-
-
-def _sha256(path: Path) -> str:
-    import pooch
-
-    return pooch.file_hash(str(path))
+from lightning_utils.data.sources.files import Files, digest
+from lightning_utils.data.sources.load import decode
+from lightning_utils.data.sources.locate import Incomplete, goes_by, locate
+from lightning_utils.data.sources.store import Index, Store
 
 
 @dataclass(eq=False, repr=False)
-class StoredDataModule(ImageDataModule):
-    """A subclass states its `_facts`, recognises its folder and reads its files."""
+class FileDataModule(ImageDataModule):
+    """The base of a dataset that is published as files. A subclass states its `facts` and defines `read_files`.
 
-    def _recognise(self, folder: Path, names: list[str]) -> list[str] | None:
-        """Which of the `names` in `folder` make up the dataset, or None if it is not there."""
-        raise NotImplementedError
+    The files are looked for in `data_dir`, packed or not, and downloaded if the facts say from where. What
+    `read_files` returns is cached until a file, an option of the subclass or the code of one of its methods changes.
+    """
 
-    def _read(self, files: Files) -> Decoded:
-        raise NotImplementedError
+    def recognise(self, folder: Path, names: list[str]) -> list[str] | None:
+        """Which of the `names` in `folder` make up the dataset, or None if it is not there.
 
-    @property
-    def _variant(self) -> str:
-        """The options that change what `_read` returns."""
-        return ""
+        It is asked of the folders in `data_dir` that are named after the dataset, and then of `data_dir`. By default
+        the dataset is its `downloads`, if those are no archives, and else all that such a folder holds but archives.
+        """
+        downloads = self.facts.downloads
+        if loose := [name for name in downloads if not is_archive(name)]:
+            return loose if set(loose) <= set(names) else None
+        # Any other folder may be the one to download into, and hold other datasets.
+        is_ours = not downloads or goes_by(folder.name, self.facts)
+        return [name for name in names if not is_archive(name)] if is_ours else None
 
-    @property
-    def _spare_dir(self) -> Path:
-        """Where downloads and caches go when `data_dir` is read-only."""
-        return _user_cache() if self.cache_dir is None else _absolute(self.cache_dir)
+    def read_files(self, files: Files) -> Contents:
+        """Return the dataset's labels, and its images as names in `files` or as arrays of integers."""
+        raise NotImplementedError(f"{type(self).__name__} must define `read_files(files)`.")
+
+    def read(self) -> Contents:
+        files = self._find_or_download()
+        return replace(self.read_files(files), files=files)
 
     def _locate(self) -> Files | None:
-        data_dir, aliases = _absolute(self.data_dir), self._facts.aliases
-        found = locate(data_dir, aliases, self._recognise)
-        if found is None and self._facts.downloads and not is_writable(data_dir):
-            return locate(self._spare_dir, aliases, self._recognise)
+        found = locate(self._cache.data_dir, self.facts, self.recognise)
+        if found is None and self.facts.downloads and not is_writable(self._cache.data_dir):
+            return locate(self._cache.folder, self.facts, self.recognise)
         return found
 
     def _is_at_hand(self) -> bool:
         try:
-            return "_store" in vars(self) or not self._facts.downloads or self._locate() is not None
+            return "_store" in vars(self) or not self.facts.downloads or self._locate() is not None
         except Incomplete as error:
             return not error.downloadable
 
     def _find_or_download(self) -> Files:
-        facts, data_dir = self._facts, _absolute(self.data_dir)
-        folder, names = data_dir, facts.downloads
+        facts, cache = self.facts, self._cache
+        folder, names = cache.data_dir, facts.downloads
         try:
             if (files := self._locate()) is not None:
                 return files
@@ -80,63 +73,81 @@ class StoredDataModule(ImageDataModule):
                 raise
             folder, names = error.folder, error.downloadable
         if not (self.download and names):
-            raise FileNotFoundError(
-                f"{facts.name} is not in {data_dir}. Pass `download=True`, or put {', '.join(names)} there "
-                f"(from {facts.mirrors[0]}), or point `data_dir` at the folder that holds it."
+            fetch = (
+                f"Pass `download=True`, or put {', '.join(names)} there (from {facts.mirrors[0]}), or point"
+                if names
+                else "Point"
             )
-        folder = folder if is_writable(folder) else self._spare_dir
+            raise FileNotFoundError(
+                f"{facts.name} is not in {cache.data_dir}. {fetch} `data_dir` at the folder that holds it."
+            )
+        folder = folder if is_writable(folder) else cache.folder
+        cache.prepare(facts.name)
         for name in names:
-            download(name, facts.checksums[name], facts.mirrors, folder, folder / CACHE_FOLDER)
-        files = self._locate()
-        assert files is not None
+            download(name, facts.checksums[name], facts.mirrors, folder, cache.path(name, str(folder), ".lock"))
+        if (files := self._locate()) is None:
+            raise FileNotFoundError(
+                f"{', '.join(names)} is in {folder}, but is not recognised as {facts.name}. "
+                "Let the facts' `aliases` match its name, or define `recognise`."
+            )
         return files
 
-    def _cache_paths(self, source: Path) -> list[Path]:
-        """Where a cache of `source` may lie, the preferred place first."""
-        data_dir = _absolute(self.data_dir)
+    def _load(self) -> tuple[Store, list[str]]:
+        facts, files = self.facts, self._find_or_download()
+        options = {
+            name: value
+            for name, value in self._own_options().items()
+            if is_setting(value) or isinstance(value, Path | list | tuple | dict)
+        }
+        key = str(files.root), sorted(options.items())
+        signature = digest((files.signature(), replace(facts, augmentation=()), list(self._methods())))
+        pixels, about = self._cache.get(facts.name, key, signature, lambda: self._decoded(files))
+        fields = about["index"]
+        objects = None if fields["objects"] is None else np.array(fields["objects"])
+        index = Index(**{**fields, "labels": np.array(fields["labels"], np.int64), "objects": objects})
+        return Store(index, pixels), about["notices"] + self._unofficial(files.root, index, about["unofficial"])
 
-        def path(folder: Path, key: object) -> Path:
-            digest = hashlib.sha256(os.fsencode(f"{key}|{self._variant}")).hexdigest()[:16]
-            return folder / f"{self._facts.name.lower().replace(' ', '-')}-{digest}.images"
+    def _methods(self) -> Iterator[object]:
+        """The code of the subclass, so that an edit of its reader does not meet the images of the earlier one."""
+        for kind in type(self).__mro__[: type(self).__mro__.index(FileDataModule)]:
+            for name, method in vars(kind).items():
+                if inspect.isfunction(method) and not name.startswith("__"):
+                    yield _instructions(method.__code__)
 
-        if self.cache_dir is not None or not source.is_relative_to(data_dir):
-            return [path(self._spare_dir, source)]
-        home = data_dir.parent if data_dir.is_file() else data_dir
-        beside = path(home / CACHE_FOLDER, source.relative_to(home))
-        return [beside] if is_writable(home) and is_writable(beside.parent) else [beside, path(self._spare_dir, source)]
+    def _decoded(self, files: Files) -> Decoded:
+        import pooch
 
-    def _load(self) -> Store:
-        facts, files = self._facts, self._find_or_download()
-        signature, paths = files.signature(), self._cache_paths(files.root)
-        cached = next(filter(None, (open_cache(path, signature) for path in paths)), None)
-        if cached is None:
-            path = paths[-1]
-            if not is_writable(path.parent):
-                raise PermissionError(
-                    f"The cache folder {path.parent} is read-only. Pass a `cache_dir` that can be written."
-                )
-            from filelock import FileLock  # like pooch, imported on use to keep the package's import short
+        decoded, checksums = decode(self.read_files(files), self.facts, files), self.facts.checksums
+        known = [file for file in files.top_files() if file.name in checksums]
+        decoded.about["unofficial"] = [
+            file.name for file in known if pooch.file_hash(str(file)) != checksums[file.name]
+        ]
+        return decoded
 
-            with FileLock(path.with_suffix(".lock")):
-                if (cached := open_cache(path, signature)) is None:  # another process may have been quicker
-                    decoded = self._read(files)
-                    known = [file for file in files.top_files() if file.name in facts.checksums]
-                    unofficial = [file.name for file in known if _sha256(file) != facts.checksums[file.name]]
-                    write_cache(path, signature, decoded, unofficial, facts.name)
-                    cached = open_cache(path, signature)
-        assert cached is not None
-        store, unofficial = cached
-        counts = store.index.num_train, len(store.index.labels) - store.index.num_train
-        differs = f" The checksum of {', '.join(unofficial)} differs." if unofficial else ""
-        if facts.rarest_class not in (None, np.bincount(store.index.labels[: counts[0]]).min()):
+    def _unofficial(self, root: Path, index: Index, changed: list[str]) -> list[str]:
+        facts, counts = self.facts, (index.num_train, len(index.own_rows()["test"]))
+        differs = f" The checksum of {', '.join(changed)} differs." if changed else ""
+        if facts.rarest_class is not None and facts.rarest_class != np.bincount(index.labels[: counts[0]]).min():
             differs += " Its class counts differ."
-        if facts.official_counts is not None and (counts != facts.official_counts or differs):
-            rank_zero_warn(
-                f"{files.root} is not the official {facts.name}: it has {_describe(counts)}, and the official one "
-                f"{_describe(facts.official_counts)}.{differs} It is used as it is, so results may not be "
-                "comparable with published ones."
-            )
-        return store
+        if facts.official_counts is None or (counts == facts.official_counts and not differs):
+            return [f"{root} is not the official {facts.name}.{differs}"] * bool(differs)
+        return [
+            f"{root} is not the official {facts.name}: it has {_describe(counts)}, and the official one "
+            f"{_describe(facts.official_counts)}.{differs} It is used as it is, so results may not be "
+            "comparable with published ones."
+        ]
+
+
+def _instructions(code: CodeType) -> list[object]:
+    constants = (
+        _instructions(each)
+        if isinstance(each, CodeType)
+        else sorted(map(repr, each))
+        if isinstance(each, frozenset)
+        else each
+        for each in code.co_consts
+    )
+    return [code.co_code, code.co_names, *constants]
 
 
 def _describe(counts: tuple[int, int]) -> str:

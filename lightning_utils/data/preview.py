@@ -9,8 +9,10 @@ import torch
 from torch.utils.data import Subset
 
 from lightning_utils._arguments import whole_number
-from lightning_utils.data.loading.dataset import ImageSplit, find_normalization
-from lightning_utils.data.sources.store import to_float
+from lightning_utils._batches import CropBatch
+from lightning_utils.data.loading.dataset import ImageSplit
+from lightning_utils.data.pixels import to_float
+from lightning_utils.data.transforms.inspection import find_normalization
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +30,7 @@ def show_batch(
     """Draw the first batch of any loader of `(images, labels)` as a labelled grid, and return the figure.
 
     Args:
-        loader: Yields NCHW images with one or three channels, and their labels.
+        loader: Yields NCHW images with one or three channels, and their labels, which may be mixed ones.
         class_names: A name for each label.
         mean: With `std`, a normalization to undo. By default, that of the loader's dataset.
         std: See `mean`.
@@ -37,7 +39,10 @@ def show_batch(
     """
     import matplotlib.pyplot as plt
 
-    images, labels = next(iter(loader))[:2]
+    batch = next(iter(loader))
+    images, labels = batch[0], torch.as_tensor(batch[1])
+    if isinstance(batch, CropBatch):
+        images, labels = images.flatten(0, 1), labels.repeat_interleave(images.shape[1])
     images = to_float(images[: whole_number("max_images", max_images)].detach().cpu())
     if images.ndim != 4 or images.shape[1] not in (1, 3):
         raise ValueError(
@@ -49,7 +54,7 @@ def show_batch(
         dataset = getattr(loader, "dataset", None)
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
-        ours = dataset.normalization if isinstance(dataset, ImageSplit) else None
+        ours = dataset.statistics if isinstance(dataset, ImageSplit) else None
         mean, std = ours or find_normalization(getattr(dataset, "transform", None)) or ([0.0], [1.0])
     images = images * torch.as_tensor(std).view(-1, 1, 1) + torch.as_tensor(mean).view(-1, 1, 1)
 
@@ -60,10 +65,22 @@ def show_batch(
     )
     for ax in axes.flat:
         ax.set_axis_off()
-    for ax, image, label in zip(axes.flat, images.clamp(0, 1), torch.as_tensor(labels).tolist(), strict=False):
+    for ax, image, label in zip(axes.flat, images.clamp(0, 1), labels.tolist(), strict=False):
         ax.imshow(image.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-        name = str(label if class_names is None else class_names[label]).replace("_", " ")
-        ax.set_title(textwrap.fill(name, 16, max_lines=2, placeholder="…"), fontsize=9)
+        ax.set_title(_title(label, class_names), fontsize=9, parse_math=False, usetex=False)
     if "inline" in plt.get_backend():  # a notebook would show it twice: as an open figure, and as the result
         plt.close(figure)
     return figure
+
+
+def _title(label: int | list[float], class_names: Sequence[str] | None) -> str:
+    """The name of a class or, for a mixed label, of the two with the largest shares."""
+
+    def name(label: int) -> str:
+        return str(label if class_names is None else class_names[label]).replace("_", " ")
+
+    if not isinstance(label, list):
+        return textwrap.fill(name(label), 16, max_lines=2, placeholder="…")
+    largest = sorted(range(len(label)), key=label.__getitem__, reverse=True)[:2]
+    lines = [f"{label[each]:.0%} {name(each)}" for each in largest if label[each] >= 0.005]
+    return "\n".join(line if len(line) <= 16 else f"{line[:15]}…" for line in lines)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_utils.data.options import options_of
 from lightning_utils.functional import tensor_digest
 
 
@@ -23,11 +22,11 @@ class Provenance:
     trained: Tensor  # one bit for each row
 
     @classmethod
-    def of(cls, module: Any, labels: np.ndarray, train_rows: np.ndarray) -> "Provenance":
+    def of(cls, module: Any, options: dict[str, Any], labels: np.ndarray, train_rows: np.ndarray) -> "Provenance":
         trained = np.zeros(len(labels), bool)
         trained[train_rows] = True
         names, digest = [str(name) for name in module.class_names], tensor_digest(torch.tensor(labels))
-        return cls(options_of(module), names, bool(module.is_normalized), digest, torch.tensor(np.packbits(trained)))
+        return cls(options, names, bool(module.is_normalized), digest, torch.tensor(np.packbits(trained)))
 
     def after(self, earlier: "Provenance") -> "Provenance":
         """This run, as the continuation of an earlier one."""

@@ -32,10 +32,10 @@ def draw_confusion(
     image = ax.imshow(values, cmap="Blues", norm=norm, interpolation="nearest")
     label = "fraction of the row" if normalize else "samples"
     ax.figure.colorbar(image, ax=ax, label=label, shrink=0.8, aspect=max(20, len(shown) / 3), pad=0.02)
-    size = 9 if count <= _MOST_ANNOTATED else 7
+    as_text: dict[str, Any] = {"fontsize": 9 if count <= _MOST_ANNOTATED else 7, "parse_math": False, "usetex": False}
     ticks = [names[i] if len(names[i]) <= 24 else names[i][:23] + "…" for i in shown]
-    ax.set_xticks(shown, ticks, rotation=90 if max(map(len, ticks)) > 2 else 0, fontsize=size)
-    ax.set_yticks(shown, ticks, fontsize=size)
+    ax.set_xticks(shown, ticks, rotation=90 if max(map(len, ticks)) > 2 else 0, **as_text)
+    ax.set_yticks(shown, ticks, **as_text)
     ax.set(xlabel="predicted", ylabel="target")
     if count <= _MOST_ANNOTATED:
         for row, column in zip(*matrix.nonzero(), strict=True):

@@ -5,9 +5,9 @@ import signal
 from pathlib import Path
 
 import pytest
+from torchvision.datasets import ImageFolder
 
-from lightning_utils import CIFAR10DataModule
-from lightning_utils.data import from_files
+from lightning_utils import CIFAR10DataModule, ImageFolderDataModule
 from lightning_utils.data.sources import cache
 from tests.data import formats
 from tests.data.test_layouts import load
@@ -23,15 +23,23 @@ def expected():
 
 
 def cache_file():
-    (path,) = Path("d/.lightning_utils").glob("*.images")
+    (path,) = cache.user_cache().glob("*.images")
     return path
 
 
-def test_a_warm_cache_decodes_nothing_even_after_a_move(expected, monkeypatch, capsys):
+def test_a_warm_cache_decodes_nothing(expected, capsys):
+    capsys.readouterr()
     load("cifar10", "d")
     assert "Decoding CIFAR-10" in capsys.readouterr().err
-    monkeypatch.setattr(CIFAR10DataModule, "_read", None)
-    assert_identical(load("cifar10", Path("d").rename("moved")), expected)
+    assert_identical(load("cifar10", "d"), expected)
+    assert "Decoding" not in capsys.readouterr().err
+
+
+def test_a_cache_that_0_1_left_is_named_and_left_alone(expected, caplog):
+    old = formats.write("d/.lightning_utils", {"cifar-10-0123456789abcdef.images": b"old"})
+    assert_identical(load("cifar10", "d"), expected)
+    assert ".lightning_utils holds a cache of lightning_utils 0.1" in caplog.text
+    assert [path.read_bytes() for path in old.iterdir()] == [b"old"]
 
 
 def test_changed_sources_are_noticed(expected):
@@ -52,12 +60,15 @@ def test_a_damaged_cache_is_rebuilt(expected, damage, always_verify, monkeypatch
     assert_identical(load("cifar10", "d"), expected)
 
 
-def test_a_read_only_folder(expected, monkeypatch, tmp_path):
-    monkeypatch.setattr(from_files, "_user_cache", lambda: tmp_path / "user")
-    Path("d").chmod(0o555)
-    assert_identical(load("cifar10", "d"), expected)
-    assert not Path("d/.lightning_utils").exists()
-    assert list(Path("user").glob("*.images"))
+@pytest.mark.parametrize("has_home", [True, False])
+def test_the_users_folder_stays_as_other_tools_need_it(has_home, user_cache, capsys):
+    before = sorted(formats.write("pets", formats.class_folders(2)).iterdir())
+    user_cache.mkdir(0o755 if has_home else 0o555, parents=True)
+    for _ in range(2):
+        data = ImageFolderDataModule("pets", image_size=8, val_split=0)
+        assert data.class_names == ImageFolder("pets").classes
+    assert capsys.readouterr().err.count(" 0/8 ") == 1
+    assert [path for path in sorted(Path("pets").iterdir()) if has_home or not path.name.startswith(".")] == before
 
 
 def in_child(work):
@@ -80,9 +91,9 @@ def test_a_kill_costs_only_the_cache(expected):
     child = in_child(die_while_writing)
     child.join(60)
     assert child.exitcode == -signal.SIGKILL
-    assert list(Path("d/.lightning_utils").glob(".*.partial"))
+    assert list(cache.user_cache().glob(".*.partial"))
     assert_identical(load("cifar10", "d"), expected)
-    assert not list(Path("d/.lightning_utils").glob(".*.partial"))
+    assert not list(cache.user_cache().glob(".*.partial"))
 
 
 def test_workers_are_sent_the_path_not_the_pixels(expected):

@@ -26,7 +26,9 @@ STORED = {
 }
 
 
-@pytest.fixture(scope="module", params=[*STORED, "digits", "folder", "tensors", *(f"real-{name}" for name in STORED)])
+@pytest.fixture(
+    scope="module", params=[*STORED, "digits", "folder", "tensors", "dataset", *(f"real-{name}" for name in STORED)]
+)
 def make(request, tmp_path_factory):
     name, root = request.param, tmp_path_factory.mktemp("data")
     if name.startswith("real-"):
@@ -37,6 +39,7 @@ def make(request, tmp_path_factory):
     return {
         "digits": lu.DigitsDataModule,
         "folder": partial(lu.ImageFolderDataModule, formats.write(root, formats.class_folders()), image_size=16),
+        "dataset": partial(lu.DatasetDataModule, list(zip(formats.noise(100, 9, 9), np.arange(100) % 4, strict=True))),
         "tensors": partial(lu.TensorDataModule, formats.noise(100, 9, 9, 3), np.arange(100) % 4),
     }[name]
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from lightning_utils import MNISTDataModule
-from lightning_utils.data import from_files
 from lightning_utils.data.sources import download
 from tests.data import formats
 
@@ -44,7 +43,7 @@ def mirrored(monkeypatch):
         mirrors = tuple(f"http://127.0.0.1:{server.server_port}/{mood}/" for mood in moods)
         checksums = {name: hashlib.sha256(data).hexdigest() for name, data in FILES.items()}
         monkeypatch.setattr(
-            MNISTDataModule, "_facts", replace(MNISTDataModule._facts, mirrors=mirrors, checksums=checksums)
+            MNISTDataModule, "facts", replace(MNISTDataModule.facts, mirrors=mirrors, checksums=checksums)
         )
         return MNISTDataModule("d"), requests
 
@@ -69,7 +68,7 @@ def test_a_failure_says_what_to_do_and_leaves_nothing(mirrored, mood):
     name = requests[0].rpartition("/")[2]
     for needed in (requests[0], hashlib.sha256(FILES[name]).hexdigest(), str(Path("d", name).resolve())):
         assert needed in str(caught.value)
-    assert [path.name for path in Path("d").iterdir()] == [".lightning_utils"]
+    assert [path.name for path in Path("d").iterdir()] == []
 
 
 def test_only_what_is_missing_is_fetched(mirrored):
@@ -81,8 +80,7 @@ def test_only_what_is_missing_is_fetched(mirrored):
     assert requests == ["/good/t10k-labels-idx1-ubyte.gz"]
 
 
-def test_a_read_only_folder_downloads_to_the_users_cache(mirrored, monkeypatch, tmp_path):
-    monkeypatch.setattr(from_files, "_user_cache", lambda: tmp_path / "user")
+def test_a_read_only_folder_downloads_to_the_users_cache(mirrored):
     Path("d").mkdir(0o555)
     for _ in range(2):
         data, requests = mirrored("good")

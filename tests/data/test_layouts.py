@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import lightning_utils as lu
-from lightning_utils.data.sources import decode
+from lightning_utils.data.sources.cache import user_cache
 from tests.data import formats
 from tests.data.formats import archive, under, write
 from tests.data.test_contract import STORED, everything
@@ -76,7 +76,7 @@ def test_places_archives_and_strays(name):
         root = write(str(number), layout)
         assert_identical(load(name, root), expected)
         assert {path: (root / path).read_bytes() for path in layout} == layout
-        assert {path.name for path in root.iterdir()} == {path.split("/")[0] for path in layout} | {".lightning_utils"}
+        assert {path.name for path in root.iterdir()} == {path.split("/")[0] for path in layout}
     assert_identical(load(name, f"3/{top}.zip"), expected)
 
 
@@ -217,7 +217,7 @@ def test_damaged_files(name, file, change, cause):
         load(name, write("d", changed(name, file, change)))
     assert os.path.basename(file) in str(caught.value)
     assert not Path("ran").exists()
-    assert not [path for path in Path("d").glob(".lightning_utils/*") if path.suffix != ".lock"]
+    assert not [path for path in user_cache().glob("*") if path.suffix != ".lock"]
 
 
 @pytest.mark.parametrize("name", ["cifar-10-python.tar.gz", "cifar10.zip", "cifar10.tar"])
@@ -251,9 +251,7 @@ def test_the_other_svhn_format():
 folder_module = partial(lu.ImageFolderDataModule, image_size=16, val_split=0, shuffle=False)
 
 
-@pytest.mark.parametrize("many", [1, 10**6], ids=["processes", "threads"])
-def test_own_folders_equal_image_folder(many, monkeypatch):
-    monkeypatch.setattr(decode, "MANY_IMAGES", many)
+def test_own_folders_equal_image_folder():
     files = {**formats.class_folders(5), "ant/deep/a.PNG": formats.encode(formats.noise(1, 30, 17, 4)[0])}
     write("clean", {**under("train", files), **under("test", formats.class_folders(2))})
     data = folder_module(write("d", with_strays({**under("train", files), **under("test", formats.class_folders(2))})))
@@ -283,8 +281,8 @@ def test_sixteen_bit_images_are_scaled():
         ({"a.png": b""}, "no class folders"),
         ({"a/0.png": b"", "b/notes.txt": b""}, "b holds no images"),
         ({"train/a/0.png": b"", "train/c/0.png": b"", "test/b/0.png": b""}, r"\['b'\]"),
-        ({"train/train/a/0.png": b"", "train/train/b/0.png": b""}, "one class"),
-        ({"train/a/0.png": b"", "test/0.png": b""}, "0.png is in no class folder"),
+        ({"train/a/0.png": b"", "test/a/0.png": b""}, "one class"),
+        ({"train/a/0.png": b"", "train/b/0.png": b"", "train/0.png": b""}, "0.png is in no class folder"),
         ({"train/0.png": b"", "test/0.png": b""}, "no class folders in `train`"),
     ],
 )
@@ -293,7 +291,7 @@ def test_own_folders_that_make_no_sense(files, message):
         folder_module(write("d", files)).setup()
 
 
-@pytest.mark.filterwarnings("ignore:Only")
+@pytest.mark.filterwarnings("ignore:.*skipped")
 @pytest.mark.parametrize(
     ("train", "test"), [("pets/train", "pets/test"), ("Training", "Test"), ("seg_train", "seg_val")]
 )

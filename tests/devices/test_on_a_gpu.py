@@ -13,14 +13,16 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.testing import assert_close
 from torchmetrics import MetricCollection
+from torchvision.transforms import v2
 
 import lightning_utils as lu
 from lightning_utils import binary, functional, models
 from lightning_utils.attacks import FGSM, PGD
 from lightning_utils.cli import main
-from lightning_utils.data.transforms.usual import DRAWS, Augmentation
+from lightning_utils.data.transforms.usual import DRAWS, UsualAugmentation
 from lightning_utils.metrics import topk_accuracy
 from lightning_utils.models.portable import AdaptiveAvgPool2d
+from tests.data.transform_cases import EVERY_TRANSFORM, photos
 from tests.devices import simulation
 from tests.helpers import ROOT, Crash, assert_identical, batches, is_binary, loader, sgd, snapshot, trainer
 
@@ -225,15 +227,46 @@ def test_packing_and_the_summary(gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
-@pytest.mark.parametrize("augmentation", [Augmentation(2, True), Augmentation(0, True), Augmentation(3, False, 15)])
+@pytest.mark.parametrize(
+    "augmentation", [UsualAugmentation(2, True), UsualAugmentation(0, True), UsualAugmentation(3, False, 15)]
+)
 def test_augmentation(gpu, augmentation, dtype):
     pixels, rows = torch.randint(256, (20, 3, 6, 8)).to(dtype), np.arange(20)[::-1].copy()
     draws, moved = np.random.RandomState(0).rand(20, DRAWS), pixels.to(gpu.device)
     before = gpu.waits()
-    batch = augmentation.gather(moved, rows, draws)
+    batch = augmentation(moved, rows, None, draws)[0]
     assert gpu.waits() == before
-    differing = (batch.cpu() != augmentation.gather(pixels, rows, draws)).float().mean()
+    differing = (batch.cpu() != augmentation(pixels, rows, None, draws)[0]).float().mean()
     assert differing <= (0.002 if augmentation.degrees else 0)  # a GPU may round a tie between two pixels otherwise
+
+
+@pytest.mark.parametrize("case", EVERY_TRANSFORM)
+@pytest.mark.parametrize("last", [[], [v2.ToDtype(torch.float32, scale=True)]], ids=["bytes", "floats"])
+def test_a_list_of_transforms(gpu, case, last):
+    def batch(device):
+        torch.manual_seed(0)
+        data = lu.TensorDataModule(
+            photos(40, 12, 16),
+            np.arange(40) % 4,
+            augment=[*last, EVERY_TRANSFORM[case](v2)],
+            device=str(device),
+            val_split=0,
+        )
+        loader, before = data.train_dataloader(), gpu.waits()
+        return next(iter(loader)), gpu.waits() - before
+
+    ((images, labels), waits), (expected, expected_labels) = batch(gpu.device), batch("cpu")[0]
+    assert (waits, images.device.type) == (0, gpu.device.type)
+    assert ((images.cpu() - expected).abs() > 1.01 / 255).float().mean() < 0.002
+    close(labels, expected_labels)
+
+
+def test_crops_and_indices(gpu):
+    data, expected = (images(device, eval_crops=10, return_index=True) for device in (gpu.device, "cpu"))
+    close(*(tuple(next(iter(each.test_dataloader()))) for each in (data, expected)))
+    close(
+        *(run.test(classifier(), each, verbose=False) for run, each in ((gpu.trainer(), data), (trainer(), expected)))
+    )
 
 
 @pytest.mark.parametrize("options", [{}, {"ignore_index": -100}, {"ignore_index": 1, "num_crops": 2}], ids=str)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_utils.data.transforms.usual import crop_and_flip
+from lightning_utils.data.transforms.kernels.crops import mirror_, shift
 from lightning_utils.models import ConvNet
 from tests.helpers import ROOT
 
@@ -99,6 +99,6 @@ def test_the_race_against_a_bare_loop(benchmark, monkeypatch, capsys):
 def test_the_bare_loop_augments_as_we_do(benchmark):
     image = torch.randint(1, 256, (1, 3, 32, 32), dtype=torch.uint8)
     top, left, flip = torch.cartesian_prod(torch.arange(9), torch.arange(9), torch.arange(2)).numpy().T
-    ours = crop_and_flip(image, 0 * top, 4, top, left, flip == 1)
+    ours = mirror_(shift(image, 0 * top, 4, top, left), flip == 1)
     theirs = benchmark("loop").crop_and_flip(image.repeat(2000, 1, 1, 1))
     assert {x.tobytes() for x in theirs.numpy()} == {x.tobytes() for x in ours.numpy()}

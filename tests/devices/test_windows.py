@@ -4,8 +4,6 @@ import gc
 import io
 import os
 import pickle
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,9 +16,8 @@ import lightning_utils as lu
 from lightning_utils import binary
 from lightning_utils.attacks import PGD
 from lightning_utils.checkpoints import CheckpointPath, atomic, folders, load_weights
-from lightning_utils.data.sources import decode, pixels
 from lightning_utils.data.splits import draw
-from lightning_utils.data.transforms.usual import DRAWS, Augmentation
+from lightning_utils.data.transforms.usual import DRAWS, UsualAugmentation
 from tests.data import formats
 from tests.helpers import Stranger, assert_identical, loader, small_net, snapshot, trainer
 
@@ -65,7 +62,7 @@ def test_an_old_checkpoint_that_is_open_elsewhere_does_not_end_the_run(windows_f
     assert CheckpointPath("%.pt").steps() == [5, 15]
 
 
-def test_a_cache_is_rebuilt_while_the_old_one_is_mapped(windows_files):
+def test_a_cache_is_rebuilt_while_the_old_one_is_mapped(windows_files, user_cache):
     def with_first_label(label):
         path = Path("d/test_batch.bin")
         path.write_bytes(bytes([label]) + path.read_bytes()[1:])
@@ -75,11 +72,11 @@ def test_a_cache_is_rebuilt_while_the_old_one_is_mapped(windows_files):
     formats.write("d", formats.cifar10("binary"))
     old, new = with_first_label(1), with_first_label(2)
     assert (old[0][1], new[0][1]) == (1, 2)
-    assert len(list(Path("d").glob("*/*.images"))) == 2
+    assert len(list(user_cache.glob("*.images"))) == 2
     del old, new
     gc.collect()
     assert with_first_label(3)[0][1] == 3
-    assert len(list(Path("d").glob("*/*.images"))) == 1
+    assert len(list(user_cache.glob("*.images"))) == 1
 
 
 def test_a_save_waits_for_a_reader_but_not_for_ever(windows_files, monkeypatch):
@@ -156,22 +153,12 @@ def test_what_explorer_leaves_is_no_class_and_no_change(capsys):
     assert "Decoding" not in capsys.readouterr().err
 
 
-def test_a_decoding_process_outlives_ctrl_c():
-    command = [sys.executable, "-c", decode._WORKER, pixels.__file__, *sys.path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        for value in (1, 2):
-            pixels.send(process.stdin, ([png(value)], (1, 4, 4), False))
-            assert pixels.receive(process.stdout) == [bytes([value] * 16)]
-            process.send_signal(signal.SIGINT)
-    assert process.returncode == 0
-
-
 def test_integers_of_32_bits_do_not_overflow():
     shares = draw._proportional(np.array([100_000, 300_000], np.int32), 40_000)
     assert shares.tolist() == [10_000, 30_000]
     images = torch.from_numpy(np.memmap("sparse", np.uint8, "w+", shape=(2**22 + 3, 1, 32, 32)))  # over 4 GiB
     images[-2] = 7
-    batch = Augmentation(0, True).gather(images, np.array([len(images) - 2], np.int32), np.zeros((1, DRAWS)))
+    batch, _ = UsualAugmentation(0, True)(images, np.array([len(images) - 2], np.int32), None, np.zeros((1, DRAWS)))
     assert batch.unique().tolist() == [7]
 
 

@@ -12,10 +12,12 @@ from lightning.pytorch import callbacks as stock
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 from torchvision import transforms
+from torchvision.transforms import v2
 
 import lightning_utils as lu
 from lightning_utils import binary, schedules
 from lightning_utils.attacks import PGD
+from lightning_utils.data import Cutout
 
 # For each option, its values. The first is the plainest, and what a job has that leaves the option out.
 OPTIONS = {
@@ -28,7 +30,8 @@ OPTIONS = {
     "sanity": [0, 1],
     "accumulate": [1, 2, 3, "scheduled"],
     "limit_train": [1.0, 3, 0.8],
-    "data": ["plain", "augmented", "drop_last", "unshuffled", "transforms", "reloaded"],
+    "data": ["plain", "drop_last", "unshuffled", "transforms", "reloaded", "fold"],
+    "augment": [None, "crops", "colours", "policies", "mixing", "per image"],
     "noise": [None, "dropout", "numpy", "attack"],
     "method": [None, "XNOR", "LearnedScale", "IRNet", "ReCU", "Ternary", "BitNet", "start", "Bop"],
     "optimizer": ["sgd", "adam"],
@@ -77,6 +80,14 @@ SCHEDULES = {
     "one cycle": {"lr_scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1, cycle_momentum=False, total_steps=99)},
     "plateau": {"lr_scheduler": PLATEAU},
     "plateau by validation": {"lr_scheduler": PLATEAU, "lr_interval": "step"},
+}
+AUGMENTATIONS = {
+    None: True,
+    "crops": [v2.RandomCrop(4, 1, padding_mode="reflect"), v2.RandomResizedCrop(4), v2.RandomAffine(20), Cutout(2)],
+    "colours": [v2.ColorJitter(0.4, 0.4), v2.RandomApply([v2.GaussianBlur(3)]), v2.GaussianNoise(), v2.RandomErasing()],
+    "policies": [v2.RandomChoice([v2.TrivialAugmentWide(), v2.RandAugment(), v2.AutoAugment()])],
+    "mixing": [v2.RandomHorizontalFlip(), v2.RandomChoice([v2.MixUp(), v2.CutMix()])],
+    "per image": [v2.RandomVerticalFlip(), v2.RandomPerspective()],
 }
 STOPS = {"early": {"min_delta": 9, "patience": 1}, "threshold": {"stopping_threshold": 9}}
 STOPS["early, later"] = STOPS["early"]
@@ -128,7 +139,7 @@ class Job:
     def _data(self):
         """Five batches an epoch, of which the last is short."""
         options = {
-            "augmented": {"augment": True},
+            "fold": {"fold": (1, 4), "val_split": None},
             "drop_last": {"drop_last": True},
             "unshuffled": {"shuffle": False},
             "transforms": {
@@ -138,7 +149,8 @@ class Job:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         images = torch.rand(52, 1, 4, 4, generator=torch.Generator().manual_seed(0))
         sizes = {"val_split": 12, "test_split": 2, "batch_size": 8 // ranks}
-        return lu.TensorDataModule(images, torch.arange(52) % 2, **sizes, **options)
+        augment = AUGMENTATIONS[None if self.data == "transforms" else self.augment]
+        return lu.TensorDataModule(images, torch.arange(52) % 2, augment=augment, **{**sizes, **options})
 
     def _saver(self, template, kind, keep, on_exception):
         options = SAVERS["step" if "best" in kind and self.validation == "none" else kind]

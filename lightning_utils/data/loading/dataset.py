@@ -1,113 +1,136 @@
 """One split of a dataset, image by image or a batch at a time."""
 
-import random
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import functional
 
+from lightning_utils._batches import CropBatch
 from lightning_utils._devices import to_device
-from lightning_utils.data.sources.store import Store, to_float
-from lightning_utils.data.transforms.usual import DRAWS, Augmentation
+from lightning_utils.data.pixels import Statistics, normalize_, to_bytes, to_float
+from lightning_utils.data.sources.store import Store
+from lightning_utils.data.transforms.inspection import find_normalization
+from lightning_utils.data.transforms.per_image import borrowed_generators, seed_generators
+from lightning_utils.data.transforms.pipeline import Pipeline
+from lightning_utils.data.transforms.usual import DRAWS, UsualAugmentation
+from lightning_utils.data.transforms.views import evaluation_crops
 
 NO_SAMPLE = -1  # an index that holds a place in a batch and stands for no image
-Statistics = tuple[Sequence[float], Sequence[float]]
 
 
-def find_normalization(transform: object) -> Statistics | None:
-    """The mean and std of the `Normalize` inside `transform`, if it has one."""
-    if transform is None:
-        return None
-    from torchvision import transforms
-    from torchvision.transforms import v2  # slow to import, and needed only with transforms
-
-    if isinstance(transform, transforms.Normalize | v2.Normalize):
-        return transform.mean, transform.std
-    inner = getattr(transform, "transforms", None)
-    if inner is None:
-        inner = transform.children() if isinstance(transform, torch.nn.Module) else ()
-    return next(filter(None, map(find_normalization, inner)), None)
-
-
+@dataclass(eq=False, repr=False)
 class ImageSplit(Dataset):
     """An ordinary dataset of `(image, label)`. Augmentation draws from torch's generator, as torchvision's does."""
 
-    def __init__(
-        self,
-        store: Store,
-        rows: np.ndarray,
-        labels: np.ndarray,
-        augmentation: Augmentation,
-        transform: Callable | None = None,
-        normalization: Statistics | None = None,
-    ) -> None:
-        self.store, self.rows, self.labels = store, rows, labels
-        self.augmentation, self.transform, self.normalization = augmentation, transform, normalization
+    store: Store
+    rows: np.ndarray  # of the store
+    labels: Tensor
+    _: KW_ONLY
+    augmentation: Pipeline | UsualAugmentation | None = None
+    transform: Callable | None = None  # for each image, in place of `augmentation`
+    normalization: Statistics | None = None  # applied last
+    normalized_by: Statistics | None = None  # what `augmentation` applies itself
+    crop_size: tuple[int, int] | None = None  # if the store keeps larger images than are served
+    crops: int = 1
+    return_index: bool = False
 
     @property
     def targets(self) -> Tensor:
-        """The label of each image."""
-        return torch.tensor(self.labels)
+        """The label of each image. Change it in place, or assign to it, and the loaders serve the new labels."""
+        return self.labels
+
+    @targets.setter
+    def targets(self, labels: Any) -> None:
+        labels = torch.as_tensor(labels)
+        if labels.shape != self.labels.shape or labels.is_floating_point():
+            raise ValueError(
+                f"`targets` needs an integer for each of the {len(self)} images, got {labels.dtype} of shape "
+                f"{tuple(labels.shape)}. To choose images, pass `train_indices`."
+            )
+        self.labels.copy_(labels.clone())
+
+    @property
+    def paths(self) -> list[str] | None:
+        """The file of each image, or None if the images are not files of their own."""
+        return self.store.index.paths(self.rows)
+
+    @property
+    def statistics(self) -> Statistics | None:
+        """The mean and std with which the images leave normalized, whoever applies them."""
+        return self.normalization or find_normalization(self.transform) or self.normalized_by
+
+    @property
+    def needs_cpu(self) -> bool:
+        """Whether anything runs image by image."""
+        return self.transform is not None or (self.augmentation is not None and self.augmentation.needs_cpu)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        row = self.rows[[int(index)]]
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        index = range(len(self))[index]
+        rows, labels = self.rows[[index]], self.labels[index : index + 1].clone()
         if self.transform is not None:
-            image = self.transformed(row[0])[None]
-        elif self.augmentation:
-            image = to_float(self.augmentation.gather(self.store.images, row, torch.rand(1, DRAWS).double().numpy()))
+            images = self._transformed(rows[0])[None]
+        elif self.augmentation is not None:
+            images, labels = self.augmentation(self.store.images, rows, labels, torch.rand(1, DRAWS).double().numpy())
         else:
-            image = to_float(self.store.images[row])
-        return self.normalized(image)[0], int(self.labels[index])
+            images = self.store.images[rows]
+        item = self._finished(images)[0], labels[0] if labels.is_floating_point() else int(labels[0])
+        return (*item, index) if self.return_index else item
 
-    def transformed(self, row: int) -> Tensor:
+    def _transformed(self, row: int) -> Tensor:
         assert self.transform is not None
-        pixels = self.store.images[row]
-        pixels = pixels if pixels.dtype == torch.uint8 else pixels.mul(255).round().byte()
-        image = self.transform(functional.to_pil_image(pixels))
+        image = self.transform(functional.to_pil_image(to_bytes(self.store.images[row])))
         if isinstance(image, Image.Image):
             return functional.to_tensor(image).float()
         if not isinstance(image, Tensor):
             raise TypeError(f"A transform must return a tensor or a PIL image, got {type(image).__name__}.")
         return to_float(image.as_subclass(Tensor))
 
-    def normalized(self, batch: Tensor) -> Tensor:
+    def _finished(self, images: Tensor) -> Tensor:
+        """Crop, convert and normalize."""
+        size = self.crop_size if images.shape[2:] == self.store.images.shape[2:] else None
+        if self.crops > 1:
+            images = evaluation_crops(images, self.crops, size)
+        elif size is not None:
+            images = functional.center_crop(images, list(size)).contiguous()
+        images = to_float(images)
         if self.normalization is None:
-            return batch
-        if self.transform is not None and batch.numel() and (batch.amin() < -0.4 or batch.amax() > 1.4):
+            return images
+        if self.transform is not None and images.numel() and (images.amin() < -0.4 or images.amax() > 1.4):
             warnings.warn(
                 "`normalize=True` expects images in [0, 1], but your transform leaves that range. "
                 "If it normalizes them itself, they are now normalized twice: pass `normalize=False`.",
                 stacklevel=2,
             )
-        mean, std = to_device(np.array(self.normalization, np.float32), batch.device)[..., None, None]
-        return batch.sub_(mean).div_(std)
+        return normalize_(images, self.normalization)
 
 
 class BatchedSplit(ImageSplit):
     """The view of a split that our loaders use: a whole batch in one call, with repeatable augmentation.
 
-    An image's augmentation depends only on the run's seed, the epoch and its index. So it is the same
-    after a resume, and with any number of workers or ranks.
+    The augmentation depends only on the run's seed, the epoch and the indices. So it is the same after a resume,
+    and with any number of workers.
     """
 
     def __init__(self, split: ImageSplit, *, device: torch.device, shared: bool) -> None:
         vars(self).update(vars(split))
+        self._images, self._rows = None, self.rows
         if device.type != "cpu":
-            self.store = Store(split.store.index, split.store.images[split.rows].to(device))
-            self.rows = np.arange(len(split))
+            self._images, self._rows = split.store.images[split.rows].to(device), np.arange(len(split))
+            self.augmentation = self.augmentation and self.augmentation.on(device)
         self.seed_and_epoch = torch.zeros(2, dtype=torch.long)
-        if shared:  # persistent workers learn of a new epoch through this memory
+        if shared:  # persistent workers learn of a new epoch, and of new labels, through this memory
             self.seed_and_epoch.share_memory_()
+            self.labels.share_memory_()
         self._draws: tuple[list[int], np.ndarray] | None = None
 
     def _draws_for(self, indices: np.ndarray) -> np.ndarray:
@@ -116,31 +139,36 @@ class BatchedSplit(ImageSplit):
             self._draws = key, np.random.RandomState([*key, 1]).random_sample((len(self), DRAWS))
         return self._draws[1][indices]
 
-    def __getitems__(self, requested: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def __getitems__(self, requested: Sequence[int]) -> tuple[Tensor, ...]:
         indices = np.array(requested, dtype=np.int64)
         indices = indices[indices != NO_SAMPLE]
-        images, rows = self.store.images, self.rows[indices]
+        pixels, rows = self.store.images if self._images is None else self._images, self._rows[indices]
+        labels = to_device(self.labels.numpy()[indices], pixels.device)
         if self.transform is not None:
-            batch = self._transformed_batch(indices)
-        elif self.augmentation and len(rows):
-            batch = to_float(self.augmentation.gather(images, rows, self._draws_for(indices)))
+            images = self._transformed_batch(indices)
+        elif self.augmentation is not None and len(rows):
+            images, labels = self.augmentation(pixels, rows, labels, self._draws_for(indices))
         else:
-            batch = to_float(images.index_select(0, to_device(rows, images.device)))
-        return self.normalized(batch), to_device(self.labels[indices], images.device)
+            images = pixels.index_select(0, to_device(rows, pixels.device))
+        batch = self._finished(images), labels, *([to_device(indices, pixels.device)] if self.return_index else [])
+        return CropBatch(batch) if self.crops > 1 else batch
 
     def _transformed_batch(self, indices: np.ndarray) -> Tensor:
         if not len(indices):
             return self._transformed_batch(np.zeros(1, np.int64))[:0]
         images = []
-        # Transforms know only the global generators, so these are lent for the batch and then put back.
-        with isolate_rng(include_cuda=False):
+        with borrowed_generators():
             for row, draw in zip(self.rows[indices], self._draws_for(indices)[:, 0], strict=True):
-                seed = int(draw * 2**32)
-                torch.default_generator.manual_seed(seed)
-                np.random.seed(seed ^ 0x9E3779B9)  # the same seed would give torch's numbers again
-                random.seed(seed)
-                images.append(self.transformed(row))
+                seed_generators(int(draw * 2**32))
+                images.append(self._transformed(row))
         return torch.stack(images)
+
+
+def sample_batch(split: ImageSplit, count: int, seed: int = 0) -> tuple[Tensor, ...]:
+    """A batch of any `count` images of `split`, on the CPU. No global generator is touched."""
+    indices = np.random.RandomState(seed).permutation(len(split))[:count].tolist()
+    with borrowed_generators():
+        return BatchedSplit(split, device=torch.device("cpu"), shared=False).__getitems__(indices)
 
 
 def already_batched(batch: Any) -> Any:

@@ -130,7 +130,9 @@ class Loaders:
 
     def _batched(self, split: ImageSplit) -> BatchedSplit:
         device = torch.device("cpu" if self.device == "auto" else self.device)
-        if self.device == "auto" and self.trainer is not None:
+        if split.needs_cpu and device.type != "cpu":
+            raise ValueError(f"Per-image transforms run on the CPU, so `device={self.device!r}` cannot work.")
+        if self.device == "auto" and self.trainer is not None and not split.needs_cpu:
             root = self.trainer.strategy.root_device
             if root.type == "cuda" and split.store.images.nbytes < torch.cuda.mem_get_info(root)[0] / 10:
                 device = root

@@ -1,23 +1,20 @@
 """CIFAR-10 and CIFAR-100 (Krizhevsky, 2009)."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.from_files import StoredDataModule
+from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sets.cifar_pickle import read_pickle
-from lightning_utils.data.sources.cache import Decoded
-from lightning_utils.data.sources.decode import decode_images
+from lightning_utils.data.sources.contents import Contents, Samples, labels_of_file
 from lightning_utils.data.sources.files import Files, damaged, is_image, listing
 from lightning_utils.data.sources.locate import Incomplete, goes_by
-from lightning_utils.data.sources.records import Part, checked_labels, from_arrays
-from lightning_utils.data.sources.store import Index
-from lightning_utils.data.transforms.usual import Augmentation
+from lightning_utils.data.transforms.usual import UsualAugmentation
 
-DIMS = (3, 32, 32)
 SUPERCLASSES = {
     "aquatic_mammals": "beaver dolphin otter seal whale",
     "fish": "aquarium_fish flatfish ray shark trout",
@@ -43,12 +40,14 @@ SUPERCLASSES = {
 COARSE_LABEL = {name: label for label, names in enumerate(SUPERCLASSES.values()) for name in names.split()}
 
 CIFAR10 = Facts(
-    name="CIFAR-10",
-    dims=DIMS,
+    "CIFAR-10",
+    channels=3,
+    image_size=32,
+    resize=False,
     class_names=("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
     mean=(0.4914, 0.4822, 0.4465),
     std=(0.2470, 0.2435, 0.2616),
-    augmentation=Augmentation(padding=4, flip=True),
+    augmentation=UsualAugmentation(padding=4, flip=True),
     aliases="cifar(10)?",
     official_counts=(50_000, 10_000),
     mirrors=("https://www.cs.toronto.edu/~kriz/",),
@@ -64,7 +63,7 @@ CIFAR100 = replace(
     class_names=tuple(sorted(COARSE_LABEL)),
     mean=(0.5071, 0.4865, 0.4409),
     std=(0.2673, 0.2564, 0.2762),
-    augmentation=Augmentation(padding=4, flip=True, degrees=15),
+    augmentation=UsualAugmentation(padding=4, flip=True, degrees=15),
     aliases="cifar(100)?",
     downloads=("cifar-100-python.tar.gz",),
     checksums={
@@ -81,7 +80,7 @@ class _Format:
 
     batches: tuple[str, ...]  # the last one is the test set
     label_keys: tuple[str, ...]  # in the order of the binary version's label bytes
-    folder_names: tuple[str, ...]
+    folder_names: Sequence[str]
 
     def folder_label(self, folder: str, numbered: bool = True) -> int | None:
         name = re.sub("[ -]", "_", folder.lower())
@@ -91,7 +90,7 @@ class _Format:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class _CIFARDataModule(StoredDataModule):
+class _CIFARDataModule(FileDataModule):
     @property
     def _format(self) -> _Format:
         raise NotImplementedError
@@ -109,10 +108,10 @@ class _CIFARDataModule(StoredDataModule):
         if len(missing) == len(wanted):
             return None
         if missing:
-            raise Incomplete(f"{self._facts.name} in {root} lacks {', '.join(missing)}. Unpack or download it again.")
+            raise Incomplete(f"{self.facts.name} in {root} lacks {', '.join(missing)}. Unpack or download it again.")
         return [by_name[name] for name in wanted]
 
-    def _recognise(self, folder: Path, names: list[str]) -> list[str] | None:
+    def recognise(self, folder: Path, names: list[str]) -> list[str] | None:
         if batches := self._batch_files([name for name in names if (folder / name).is_file()], folder):
             return batches
         splits = {name.lower(): name for name in names if name.lower() in ("train", "test")}
@@ -125,18 +124,18 @@ class _CIFARDataModule(StoredDataModule):
         known = [
             self._format.folder_label(name, numbered=False) is not None or name in SUPERCLASSES for name in classes
         ]
-        if classes and (all(known) or (goes_by(folder.name, self._facts.aliases) and folder.name.lower() != "cifar")):
+        if classes and (all(known) or (goes_by(folder.name, self.facts) and folder.name.lower() != "cifar")):
             return list(splits.values())
         return None
 
-    def _read(self, files: Files) -> Decoded:
+    def read_files(self, files: Files) -> Contents:
         batches = self._batch_files(list(files.sizes), files.root)
         if batches is None:
             return self._read_folders(files)
         parts = {name: self._read_batch(data, files.where(name), name) for name, data in files.read_many(batches)}
-        return from_arrays([parts[name] for name in batches[:-1]], parts[batches[-1]], self._facts.class_names or ())
+        return Contents(train=[parts[name] for name in batches[:-1]], test=parts[batches[-1]])
 
-    def _read_batch(self, data: bytes, where: str, name: str) -> Part:
+    def _read_batch(self, data: bytes, where: str, name: str) -> Samples:
         keys = self._format.label_keys
         if name.lower().endswith(".bin"):
             if len(data) % (len(keys) + 3072):
@@ -148,23 +147,23 @@ class _CIFARDataModule(StoredDataModule):
         pixels = batch.get("data")
         if not (isinstance(pixels, np.ndarray) and pixels.dtype == np.uint8 and pixels.shape[1:] == (3072,)):
             raise damaged(where, "it has no `data` of N x 3072 bytes")
-        labels = checked_labels(batch.get(self._label_key, []), len(pixels), len(self._facts.class_names or ()), where)
-        return pixels.reshape(-1, *DIMS), labels
+        labels = labels_of_file(batch.get(self._label_key, []), len(pixels), len(self.facts.class_names or ()), where)
+        return Samples(pixels.reshape(-1, 3, 32, 32), labels)
 
-    def _read_folders(self, files: Files) -> Decoded:
+    def _read_folders(self, files: Files) -> Contents:
         found: dict[str, list[tuple[int, str]]] = {"train": [], "test": []}
         for name in filter(is_image, files.sizes):
             parts = name.lower().split("/")
             if split := next((part for part in parts[:-2] if part in found), None):
                 if (label := self._format.folder_label(parts[-2])) is None:
                     raise ValueError(
-                        f"The folder of {files.where(name)} is named after no {self._facts.name} class. "
+                        f"The folder of {files.where(name)} is named after no {self.facts.name} class. "
                         "Use the official names or the labels, or ImageFolderDataModule."
                     )
                 found[split].append((label, name))
         if not all(found.values()):
             raise FileNotFoundError(
-                f"{files.root} holds neither {self._facts.name}'s batches ({', '.join(self._format.batches)}) "
+                f"{files.root} holds neither {self.facts.name}'s batches ({', '.join(self._format.batches)}) "
                 "nor images in train/<class>/ and test/<class>/."
             )
         samples = sorted(found["train"]) + sorted(found["test"])
@@ -174,15 +173,15 @@ class _CIFARDataModule(StoredDataModule):
                 raise ValueError(f"The folders 0 to 19 in {files.root} are superclasses. Pass `coarse=True`.")
         elif self._label_key == "coarse_labels":
             labels = [COARSE_LABEL[self._format.folder_names[label]] for label in labels]
-        index = Index(np.array(labels), len(found["train"]), list(self._facts.class_names or ()), DIMS)
-        return Decoded(index, decode_images(files, [name for _, name in samples], DIMS))
+        names, count = [name for _, name in samples], len(found["train"])
+        return Contents(train=Samples(names[:count], labels[:count]), test=Samples(names[count:], labels[count:]))
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class CIFAR10DataModule(_CIFARDataModule):
     """CIFAR-10: 50,000 training and 10,000 test images of 32 x 32 pixels, augmented by crop and flip."""
 
-    _facts = CIFAR10
+    facts = CIFAR10
     _format = _Format((*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), ("labels",), CIFAR10.class_names or ())
 
 
@@ -199,13 +198,9 @@ class CIFAR100DataModule(_CIFARDataModule):
     _format = _Format(("train", "test"), ("coarse_labels", "fine_labels"), CIFAR100.class_names or ())
 
     @property
-    def _facts(self) -> Facts:
+    def facts(self) -> Facts:
         return CIFAR100_COARSE if self.coarse else CIFAR100
 
     @property
     def _label_key(self) -> str:
         return "coarse_labels" if self.coarse else "fine_labels"
-
-    @property
-    def _variant(self) -> str:
-        return self._label_key

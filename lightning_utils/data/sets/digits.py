@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-import torch
-
 from lightning_utils._requirements import import_extra
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.sources.store import Index, Store
+from lightning_utils.data.sources.contents import Contents, Samples
 
 DIGITS = tuple("0123456789")
 
@@ -25,9 +22,8 @@ class DigitsDataModule(ImageDataModule):
     batch_size: int = 32
     test_split: int | float = 0.2
 
-    _facts = Facts(name="digits", dims=(1, 8, 8), class_names=DIGITS, mean=(0.3053,), std=(0.3760,))
+    facts = Facts("digits", channels=1, image_size=8, class_names=DIGITS, mean=(0.3053,), std=(0.3760,))
 
-    def _load(self) -> Store:
+    def read(self) -> Contents:
         digits = import_extra("sklearn.datasets", "demo").load_digits()
-        index = Index(digits.target.astype(np.int64), len(digits.target), list(DIGITS), (1, 8, 8))
-        return Store(index, torch.from_numpy(digits.images[:, None] / 16).float().contiguous())
+        return Contents(train=Samples(digits.images / 16, digits.target))

@@ -11,15 +11,13 @@ import numpy as np
 
 from lightning_utils._arguments import whole_number
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.from_files import StoredDataModule
-from lightning_utils.data.sources.cache import Decoded
-from lightning_utils.data.sources.decode import decode_images
+from lightning_utils.data.from_files import FileDataModule
+from lightning_utils.data.sources.contents import Contents, Samples
 from lightning_utils.data.sources.files import Files, is_image
-from lightning_utils.data.sources.store import Index
 
 CLASSES = ("apple", "car", "cow", "cup", "dog", "horse", "pear", "tomato")
 ETH80 = Facts(
-    name="ETH-80",
+    "ETH-80",
     class_names=CLASSES,
     mean=(0.3848, 0.4142, 0.6140),
     std=(0.2073, 0.1814, 0.1718),
@@ -46,7 +44,7 @@ def _holds_views(path: Path) -> bool:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class ETH80DataModule(StoredDataModule):
+class ETH80DataModule(FileDataModule):
     """ETH-80: 41 views of each of 80 objects in 8 classes. It has no official split.
 
     Args:
@@ -71,18 +69,14 @@ class ETH80DataModule(StoredDataModule):
         super().__post_init__()
 
     @property
-    def _facts(self) -> Facts:
-        facts = replace(ETH80, dims=(1 if self.grayscale else 3, self.image_size, self.image_size))
+    def facts(self) -> Facts:
+        facts = replace(ETH80, channels=1 if self.grayscale else 3, image_size=self.image_size)
         return replace(facts, mean=(0.428,), std=(0.166,)) if self.grayscale else facts
 
-    @property
-    def _variant(self) -> str:
-        return str(self.dims)
-
-    def _recognise(self, folder: Path, names: list[str]) -> list[str] | None:
+    def recognise(self, folder: Path, names: list[str]) -> list[str] | None:
         return [name for name in names if _view(name) or _holds_views(folder / name)]
 
-    def _read(self, files: Files) -> Decoded:
+    def read_files(self, files: Files) -> Contents:
         found: dict[tuple[int, int, str], str] = {}
         for name in sorted(files.sizes):
             if (view := _view(name)) and files.sizes[found.setdefault(view, name)] != files.sizes[name]:
@@ -94,5 +88,5 @@ class ETH80DataModule(StoredDataModule):
             raise FileNotFoundError(f"{files.root} holds no ETH-80 view with a name like apple1-000-000.png.")
         views = sorted(found)
         labels, objects = np.array([view[:2] for view in views]).T
-        index = Index(labels, len(views), list(CLASSES), self.dims, objects=objects * len(CLASSES) + labels)
-        return Decoded(index, decode_images(files, [found[view] for view in views], self.dims, resize=True))
+        objects = objects * len(CLASSES) + labels if self.split_by == "object" else None
+        return Contents(train=Samples([found[view] for view in views], labels, objects))

@@ -12,12 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.from_files import StoredDataModule
+from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sets.digits import DIGITS
-from lightning_utils.data.sources.cache import Decoded
+from lightning_utils.data.sources.contents import Contents, Samples, labels_of_file
 from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged, listing
 from lightning_utils.data.sources.locate import Incomplete, goes_by
-from lightning_utils.data.sources.records import Part, checked_labels, from_arrays
 
 CHECKSUMS = {
     "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
@@ -59,12 +58,13 @@ def _read_idx(files: Files, name: str, item: tuple[int, ...]) -> np.ndarray:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class MNISTDataModule(StoredDataModule):
+class MNISTDataModule(FileDataModule):
     """MNIST: 60,000 training and 10,000 test digits of 28 x 28 grey pixels."""
 
-    _facts = Facts(
-        name="MNIST",
-        dims=(1, 28, 28),
+    facts = Facts(
+        "MNIST",
+        channels=1,
+        image_size=28,
         class_names=DIGITS,
         mean=(0.1307,),
         std=(0.3081,),
@@ -79,25 +79,25 @@ class MNISTDataModule(StoredDataModule):
         checksums=CHECKSUMS,
     )
 
-    def _recognise(self, folder: Path, names: list[str]) -> list[str] | None:
+    def recognise(self, folder: Path, names: list[str]) -> list[str] | None:
         # Some unpackers put each file into a folder of its own name.
         found = _official_names(name for name in names if (folder / name).is_file() or listing(folder / name))
         if found:
             _require_all(found, folder)
         return list(found.values())
 
-    def _read(self, files: Files) -> Decoded:
+    def read_files(self, files: Files) -> Contents:
         # An archive may hold FashionMNIST or KMNIST too.
         def is_a_relative(folder: str) -> bool:
-            return "mnist" in folder.lower() and not goes_by(folder, self._facts.aliases)
+            return "mnist" in folder.lower() and not goes_by(folder, self.facts)
 
         ours = [name for name in files.sizes if not any(map(is_a_relative, name.split("/")[:-1]))]
         found = _official_names(ours or files.sizes)
         _require_all(found, files.root)
 
-        def part(prefix: str) -> Part:
+        def part(prefix: str) -> Samples:
             images = _read_idx(files, found[f"{prefix}-images-idx3-ubyte.gz"], (28, 28))
             name = found[f"{prefix}-labels-idx1-ubyte.gz"]
-            return images[:, None], checked_labels(_read_idx(files, name, ()), len(images), 10, files.where(name))
+            return Samples(images, labels_of_file(_read_idx(files, name, ()), len(images), 10, files.where(name)))
 
-        return from_arrays([part("train")], part("t10k"), DIGITS)
+        return Contents(train=part("train"), test=part("t10k"))

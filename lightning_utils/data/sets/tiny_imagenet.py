@@ -4,18 +4,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from lightning_utils.data.facts import Facts
-from lightning_utils.data.from_files import StoredDataModule
-from lightning_utils.data.sources.cache import Decoded
-from lightning_utils.data.sources.decode import decode_images
+from lightning_utils.data.from_files import FileDataModule
+from lightning_utils.data.sources.contents import Contents, Samples
 from lightning_utils.data.sources.files import Files, damaged, is_image, listing
 from lightning_utils.data.sources.locate import Incomplete
-from lightning_utils.data.sources.store import Index
-from lightning_utils.data.transforms.usual import Augmentation
+from lightning_utils.data.transforms.usual import UsualAugmentation
 
-DIMS = (3, 64, 64)
 _WNID = re.compile(r"n\d+")
 _IMAGE_PATH = re.compile(r"(?:^|/)(train|val)/(?:(?:images/)?(n\d+)/)?(?:.*/)?([^/]+)\.\w+$", re.IGNORECASE)
 
@@ -42,7 +37,7 @@ def _val_classes(files: Files, flat: list[tuple[str, str]]) -> list[tuple[str, s
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class TinyImageNetDataModule(StoredDataModule):
+class TinyImageNetDataModule(FileDataModule):
     """Tiny ImageNet: 100,000 training images of 64 x 64 pixels in 200 classes, augmented by crop and flip.
 
     Its 10,000 `val` images are the test split, since its `test` images have no labels. `classes` also
@@ -54,13 +49,15 @@ class TinyImageNetDataModule(StoredDataModule):
 
     batch_size: int = 128
 
-    _facts = Facts(
-        name="Tiny ImageNet",
-        dims=DIMS,
+    facts = Facts(
+        "Tiny ImageNet",
+        channels=3,
+        image_size=64,
+        resize=False,
         num_classes=200,
         mean=(0.4802, 0.4481, 0.3975),
         std=(0.2302, 0.2265, 0.2262),  # the convention that published weights depend on, not a measurement
-        augmentation=Augmentation(padding=4, flip=True),
+        augmentation=UsualAugmentation(padding=4, flip=True),
         aliases="tinyimagenet(200)?",
         official_counts=(100_000, 10_000),
         mirrors=("https://cs231n.stanford.edu/", "https://zenodo.org/records/10720917/files/"),
@@ -68,14 +65,14 @@ class TinyImageNetDataModule(StoredDataModule):
         checksums={"tiny-imagenet-200.zip": "6198c8ae015e2b3e007c7841da39ec069199b9aa3bfa943a462022fe5e43c821"},
     )
 
-    def _recognise(self, folder: Path, names: list[str]) -> list[str] | None:
+    def recognise(self, folder: Path, names: list[str]) -> list[str] | None:
         if not 0 < sum(bool(_WNID.fullmatch(name)) for name in listing(folder / "train")) <= 200:
             return None
         if "val" not in names:
             raise Incomplete(f"Tiny ImageNet in {folder} lacks its `val` folder. Unpack or download it again.")
         return [name for name in names if name.lower() in ("train", "val", "words.txt", "val_annotations.txt")]
 
-    def _read(self, files: Files) -> Decoded:
+    def read_files(self, files: Files) -> Contents:
         train: list[tuple[str, str, str]] = []
         val: list[tuple[str, str, str]] = []
         flat = []
@@ -101,7 +98,11 @@ class TinyImageNetDataModule(StoredDataModule):
                     files.where(name),
                     f"its folder or val_annotations.txt gives it the class {wnid}, which `train` lacks",
                 )
-        samples, words = sorted(train) + sorted(val), _table(files, "words.txt")
+        words = _table(files, "words.txt")
         names = [words.get(wnid, wnid).partition(",")[0] for wnid in label_of]
-        index = Index(np.array([label_of[wnid] for wnid, _, _ in samples]), len(train), names, DIMS, list(label_of))
-        return Decoded(index, decode_images(files, [name for _, _, name in samples], DIMS))
+
+        def samples(found: list[tuple[str, str, str]]) -> Samples:
+            wnids, _, paths = zip(*sorted(found), strict=True)
+            return Samples(paths, [label_of[wnid] for wnid in wnids])
+
+        return Contents(train=samples(train), test=samples(val), class_names=names, class_ids=list(label_of))

@@ -6,13 +6,13 @@ from pathlib import Path
 TIMEOUT = 30.0  # seconds of silence after which a mirror is given up
 
 
-def download(name: str, sha256: str, mirrors: Sequence[str], folder: Path, locks: Path) -> None:
+def download(name: str, sha256: str, mirrors: Sequence[str], folder: Path, lock: Path) -> None:
     """Put the file `name` into `folder`, unless it is there. A failure leaves nothing under that name."""
     import pooch
     from filelock import FileLock
 
     failures = []
-    with FileLock(locks / f"{name}.lock"):
+    with FileLock(lock):
         # pooch would replace a file whose checksum differs, and that file is the user's.
         if (folder / name).exists():
             return

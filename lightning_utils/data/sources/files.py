@@ -1,28 +1,32 @@
-"""Read the files of a folder or an archive alike. Archives are never unpacked, so they can write nothing."""
+"""Read the files of a folder, or those of a list, by one interface that archives share."""
 
 import hashlib
-import lzma
 import os
-import tarfile
-import zipfile
-import zlib
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".jfif")
 MAX_FILE_BYTES = 2**31
+HIDDEN = "a name that begins with a dot counts as hidden"
 _SYSTEM_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"})
+_LITTER = (
+    *("._", ".appledouble", ".cache", ".dvc", ".fseventsd", ".git", ".idea", ".ipynb_checkpoints", ".lightning_utils"),
+    *(".spotlight", ".svn", ".temporaryitems", ".thumb", ".trash", ".venv", ".vscode"),
+)
 
 
 def is_stray(name: str) -> bool:
-    """Whether a file or folder is one that systems and editors leave behind."""
+    """Whether a file or folder is hidden, or one that systems leave behind."""
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def is_litter(name: str) -> bool:
+    """Whether a stray is known to hold nothing of the user's, so that it need not be reported."""
+    return name.lower().startswith(_LITTER) or name.lower() in _SYSTEM_NAMES
 
 
 def is_image(name: str) -> bool:
@@ -43,51 +47,95 @@ def damaged(where: object, problem: object, head: bytes = b"") -> ValueError:
 
 
 class Files:
-    """A read-only set of files, named by their paths below `root` with forward slashes."""
+    """The files of a dataset, in a folder or an archive alike. Each is named by its path, with forward slashes.
+
+    Attributes:
+        root: The folder or the archive.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._folders: set[str] = set()
+        self._skipped: dict[str, dict[str, None]] = {}
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The name of each file, and its size in bytes."""
         raise NotImplementedError
 
-    def signature(self) -> str:
-        """A digest that changes when the files do. It reads none of them."""
-        raise NotImplementedError
+    @property
+    def names(self) -> list[str]:
+        """The name of each file, sorted. Hidden files, and those that systems leave behind, are not among them."""
+        return sorted(self.sizes)
 
-    def top_files(self) -> list[Path]:
-        """The files on disk that could be official downloads."""
-        raise NotImplementedError
-
-    def _contents(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        raise NotImplementedError
+    @property
+    def folders(self) -> list[str]:
+        """The name of each folder, an empty one too."""
+        implied = {name.rpartition("/")[0] for name in self.sizes}
+        return sorted((self._folders | implied) - {""})
 
     def where(self, name: str) -> str:
+        """The place of a file, for a message."""
         return str(self.root / name)
 
     def named(self, filename: str) -> str | None:
         """The least nested file called `filename`, in any letter case."""
-        found = [name for name in self.sizes if name.rpartition("/")[2].lower() == filename]
+        found = [name for name in self.sizes if name.rpartition("/")[2].lower() == filename.lower()]
         return min(found, key=lambda name: (name.count("/"), name), default=None)
+
+    def read(self, name: str) -> bytes:
+        """The content of a file."""
+        return dict(self.read_many([name]))[name]
 
     def read_many(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         """Each of `names` with its content, in the order that is fastest to read."""
         for name in names:
+            if name not in self.sizes:
+                raise FileNotFoundError(f"There is no file {self.where(name)}.")
             if self.sizes[name] > MAX_FILE_BYTES:
                 raise damaged(self.where(name), f"it claims {self.sizes[name]:,} bytes, over the limit of 2 GiB")
         return self._contents(names)
 
-    def read(self, name: str) -> bytes:
-        return dict(self.read_many([name]))[name]
+    def open_many(self, names: Sequence[str]) -> Iterator[tuple[str, IO[bytes]]]:
+        """Each of `names` as an open file, which is valid until the next one is asked for."""
+        for name in names:
+            with open(os.path.join(self.root, name), "rb") as file:
+                yield name, file
+
+    def skip(self, name: str, reason: str) -> None:
+        """Note that a file or folder is left out. The user is told how many are for each `reason`, and one name."""
+        self._skipped.setdefault(reason, {})[name] = None
+
+    def notices(self) -> list[str]:
+        """A sentence for each reason for which something was left out."""
+        return [
+            f"{len(names):,} of the files or folders {'was' if len(names) == 1 else 'were'} skipped, such as "
+            f"{self.where(min(names))}: {reason}."
+            for reason, names in self._skipped.items()
+        ]
+
+    def identity(self) -> str:
+        """What tells this set of files from any other, also after it has changed."""
+        return str(self.root)
+
+    def signature(self, names: Sequence[str] | None = None) -> str:
+        """A digest that changes when one of `names` does, or by default any file. It reads none of them."""
+        raise NotImplementedError
+
+    def top_files(self) -> list[Path]:
+        """The files on disk that could be official downloads."""
+        return [self.root / name for name in self.sizes if "/" not in name]
+
+    def _contents(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+        return ((name, file.read()) for name, file in self.open_many(names))
 
 
 class Folder(Files):
-    """Some `entries` of a folder, with all that lies below them."""
+    """Some `entries` of a folder, or all of them, with all that lies below. `without` is a folder to leave out."""
 
-    def __init__(self, root: Path, entries: Sequence[str]) -> None:
+    def __init__(self, root: Path, entries: Sequence[str] | None = None, without: Path | None = None) -> None:
         super().__init__(root)
-        self.entries = entries
+        self._entries, self._without = None if entries is None else set(entries), without and str(without)
 
     @cached_property
     def _listings(self) -> dict[str, tuple[list[str], array]]:
@@ -96,118 +144,78 @@ class Folder(Files):
 
         def walk(prefix: str, parents: tuple[str, ...]) -> None:
             folder = os.path.realpath(os.path.join(self.root, prefix))
-            if folder in parents:  # a link to a folder above
+            if folder in parents or (prefix and folder == self._without):  # the first is a link to a folder above
                 return
             with os.scandir(folder) as found:
                 entries = sorted(found, key=attrgetter("name"))
+            self._folders.add(prefix[:-1])
             names, numbers = listings.setdefault(prefix, ([], array("q")))
             for entry in entries:
-                if is_stray(name := entry.name) or not (prefix or name in wanted):
+                name = entry.name
+                if not (prefix or self._entries is None or name in self._entries):
                     continue
-                if entry.is_file() or (is_image(name) and not entry.is_dir()):  # a dead link matters if it was an image
+                if is_stray(name):
+                    if not is_litter(name) and (is_image(name) or entry.is_dir()):
+                        self.skip(prefix + name, HIDDEN)
+                elif entry.is_file() or (is_image(name) and not entry.is_dir()):  # a lost image is an error
                     stat = entry.stat()
                     names.append(name)
                     numbers.extend((stat.st_size, stat.st_mtime_ns))
                 elif entry.is_dir():
                     walk(f"{prefix}{name}/", (*parents, folder))
+                else:
+                    self.skip(
+                        prefix + name, "it cannot be reached, as when a link leads to a drive that is not mounted"
+                    )
 
-        wanted = set(self.entries)
         walk("", ())
         return listings
 
-    @cached_property
-    def sizes(self) -> dict[str, int]:
+    def _column(self, offset: int) -> dict[str, int]:
         return {
-            prefix + name: size
+            prefix + name: number
             for prefix, (names, numbers) in self._listings.items()
-            for name, size in zip(names, numbers[::2], strict=True)
+            for name, number in zip(names, numbers[offset::2], strict=True)
         }
 
-    def signature(self) -> str:
-        digest = hashlib.sha256()
-        for prefix, (names, numbers) in self._listings.items():
-            digest.update(os.fsencode("\0".join([prefix, *names])) + numbers.tobytes())
-        return digest.hexdigest()
-
-    def top_files(self) -> list[Path]:
-        return [self.root / name for name in self._listings[""][0]]
-
-    def _contents(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        for name in names:
-            with open(os.path.join(self.root, name), "rb") as file:
-                yield name, file.read()
-
-
-class Archive(Files):
-    """A zip or tar file, told apart by content. Symbolic links and paths that lead outside it are passed over."""
-
-    def signature(self) -> str:
-        stat = self.root.stat()
-        return f"{stat.st_size}-{stat.st_mtime_ns}"
-
-    def top_files(self) -> list[Path]:
-        return [self.root]
-
-    def where(self, name: str) -> str:
-        return f"{name} in {self.root}"
-
     @cached_property
-    def _head(self) -> bytes:
-        with open(self.root, "rb") as file:
-            return file.read(512)
+    def sizes(self) -> dict[str, int]:
+        return self._column(0)
 
-    @contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile | tarfile.TarFile]:
-        head = self._head
-        try:
-            with zipfile.ZipFile(self.root) if head.startswith(b"PK") else tarfile.open(self.root) as archive:
-                yield archive
-        except (
-            zipfile.BadZipFile,
-            tarfile.TarError,
-            EOFError,
-            zlib.error,
-            lzma.LZMAError,
-            OSError,
-            RuntimeError,
-        ) as error:
-            problem = f"it is cut short or damaged ({str(error).splitlines()[0].rstrip(':')})"
-            raise damaged(self.root, problem, head) from error
+    def signature(self, names: Sequence[str] | None = None) -> str:
+        if names is not None:
+            times = self._column(1)
+            return digest([(self.sizes[name], times[name]) for name in names])
+        whole = hashlib.sha256()
+        for prefix, (found, numbers) in self._listings.items():
+            whole.update(os.fsencode("\0".join([prefix, *found])) + numbers.tobytes())
+        return whole.hexdigest()
 
-    @cached_property
-    def _members(self) -> dict[str, tuple[int, zipfile.ZipInfo | tarfile.TarInfo]]:
-        found: list[tuple[str, int, zipfile.ZipInfo | tarfile.TarInfo]]
-        with self._opened() as archive:
-            if isinstance(archive, zipfile.ZipFile):
-                found = [(info.filename, info.file_size, info) for info in archive.infolist() if not info.is_dir()]
-            else:
-                found = [(info.name, info.size, info) for info in archive if info.isfile() or info.islnk()]
-                _read_to_end(archive)
-        members = {}
-        for path, size, info in found:
-            parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
-            if not any(map(is_stray, parts)):
-                members["/".join(parts)] = size, info
-        return members
+
+class Listed(Files):
+    """The files of a list, whose names are absolute or start from `root`."""
+
+    def __init__(self, root: Path, names: Sequence[str]) -> None:
+        super().__init__(root)
+        if missing := [name for name in names if not os.path.isfile(os.path.join(root, name))]:
+            raise FileNotFoundError(
+                f"{len(missing):,} of the {len(names):,} image files are not there, such as {self.where(missing[0])}. "
+                "Correct their paths, or pass the folder that they start from as `data_dir`."
+            )
+        stats = ((name, os.stat(os.path.join(root, name))) for name in names)
+        self._numbers = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats}
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return {name: size for name, (size, _) in self._members.items()}
+        return {name: size for name, (size, _) in self._numbers.items()}
 
-    def _contents(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        wanted = set(names)
-        with self._opened() as archive:
-            for name, (_, info) in self._members.items():
-                if name in wanted:
-                    file = archive.open(info) if isinstance(archive, zipfile.ZipFile) else archive.extractfile(info)  # type: ignore[arg-type]
-                    yield name, file.read() if file else b""
+    def identity(self) -> str:
+        return digest([str(self.root), *self._numbers])
+
+    def signature(self, names: Sequence[str] | None = None) -> str:
+        return digest([self._numbers[name] for name in names or self._numbers])
 
 
-def _read_to_end(archive: tarfile.TarFile) -> None:
-    """`tarfile` takes a missing or damaged header for the end, and stops before the compression's checksum."""
-    stream: Any = archive.fileobj
-    stream.seek(archive.offset)
-    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        raise EOFError("no end marker")
-    while stream.read(2**20):
-        pass
+def digest(value: object) -> str:
+    """A short fingerprint of plain data."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

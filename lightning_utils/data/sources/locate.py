@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lightning_utils.data.sources.files import ARCHIVE_SUFFIXES, Archive, Files, Folder, listing
+from lightning_utils.data.facts import Facts
+from lightning_utils.data.sources.archives import Archive, is_archive
+from lightning_utils.data.sources.files import Files, Folder, listing
 
 Recogniser = Callable[[Path, list[str]], list[str] | None]
 _PLAIN_FOLDERS = ("raw", "data", "images")
@@ -21,21 +23,25 @@ class Incomplete(FileNotFoundError):
         self.folder, self.downloadable = folder, downloadable
 
 
-def goes_by(name: str, aliases: str) -> bool:
+def goes_by(name: str, facts: Facts) -> bool:
     """Whether a file or folder is named after the dataset itself, and not a variant such as `cifar10_noisy`."""
-    return bool(re.fullmatch(f"({aliases})({_PLAIN_WORDS})*", re.sub("[^a-z0-9]", "", name.lower())))
+    return bool(re.fullmatch(f"({facts.aliases or _squeezed(facts.name)})({_PLAIN_WORDS})*", _squeezed(name)))
 
 
-def _places(folder: Path, aliases: str, depth: int) -> Iterator[Path]:
+def _squeezed(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name.lower())
+
+
+def _places(folder: Path, facts: Facts, depth: int) -> Iterator[Path]:
     """`folder`, after the folders below it that are named after the dataset."""
     for name in listing(folder) if depth else ():
-        inside_ours = name == "raw" or (goes_by(folder.name, aliases) and name.lower() in _PLAIN_FOLDERS)
-        if (goes_by(name, aliases) or inside_ours) and (folder / name).is_dir():
-            yield from _places(folder / name, aliases, depth - 1)
+        inside_ours = name == "raw" or (goes_by(folder.name, facts) and name.lower() in _PLAIN_FOLDERS)
+        if (goes_by(name, facts) or inside_ours) and (folder / name).is_dir():
+            yield from _places(folder / name, facts, depth - 1)
     yield folder
 
 
-def locate(data_dir: Path, aliases: str, recognise: Recogniser) -> Files | None:
+def locate(data_dir: Path, facts: Facts, recognise: Recogniser) -> Files | None:
     """The dataset's files below `data_dir`, unpacked ones first.
 
     Only folders and archives that are named after the dataset are entered. That keeps the search short in a
@@ -43,16 +49,21 @@ def locate(data_dir: Path, aliases: str, recognise: Recogniser) -> Files | None:
     """
     if data_dir.is_file():
         return Archive(data_dir)
-    places, incomplete = list(_places(data_dir, aliases, 3)), None
-    named = [folder / name for folder in places for name in listing(folder) if goes_by(name, aliases)]
-    archives = [path for path in named if path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()]
+    places, incomplete = list(_places(data_dir, facts, 3)), None
+    named = [
+        folder / name
+        for folder in places
+        for name in listing(folder)
+        if goes_by(name, facts) or name in facts.downloads
+    ]
+    archives = [path for path in named if is_archive(path.name) and path.is_file()]
     for folder in places:
         try:
             entries = recognise(folder, listing(folder))
         except Incomplete as error:
             entries, incomplete = None, incomplete or error
         # Beside the dataset's archive, a `train` folder in a folder of another name may be anything's.
-        if entries and (goes_by(folder.name, aliases) or not archives or (folder / entries[0]).is_file()):
+        if entries and (goes_by(folder.name, facts) or not archives or (folder / entries[0]).is_file()):
             return Folder(folder, entries)
     if archives:  # the most exact name, where a `cifar.zip` may be either dataset's
         return Archive(max(archives, key=lambda path: len(path.name)))

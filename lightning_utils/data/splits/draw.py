@@ -134,6 +134,16 @@ def split_indices(labels: Any, sizes: Sequence[float], seed: int = 42) -> list[n
     return parts
 
 
+def fold_numbers(labels: np.ndarray, count: int, seed: int, objects: np.ndarray | None = None) -> np.ndarray:
+    """For each sample, which of `count` folds it is in. The samples, or whole `objects`, are dealt class by class."""
+    _, first, which = np.unique(np.arange(len(labels)) if objects is None else objects, True, True)
+    if len(first) < count:
+        raise ValueError(f"there are only {len(first)} {'images' if objects is None else 'objects'} to share out.")
+    numbers = np.empty(len(first), np.int64)
+    numbers[np.concatenate(_shuffled_classes(labels[first], seed))] = np.arange(len(first)) % count
+    return numbers[which]
+
+
 def hold_out(
     labels: np.ndarray, size: float, seed: int, *, needed: np.ndarray | None = None, objects: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:

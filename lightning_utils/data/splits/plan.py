@@ -1,15 +1,18 @@
 """Turn a DataModule's options into the rows of its three splits."""
 
 import difflib
+import itertools
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from lightning_utils._arguments import whole_number
 from lightning_utils.data.sources.store import Index
-from lightning_utils.data.splits.draw import hold_out, select_indices
+from lightning_utils.data.splits.draw import as_count, as_labels, fold_numbers, hold_out, select_indices
 
 DEFAULT_VAL_SPLIT = 0.1
 
@@ -47,49 +50,114 @@ def _blaming(option: str, value: object) -> Iterator[None]:
         raise ValueError(f"`{option}={value}` cannot be met: {error}") from None
 
 
-def plan_splits(
-    index: Index,
-    classes: list[int],
-    *,
-    val_split: float | None,
-    test_split: float | None,
-    sizes: Mapping[str, int | None],
-    stratified: bool,
-    seed: int,
-    by_object: bool,
-) -> dict[str, np.ndarray]:
-    """Hold out the test images if there are none, then the validation ones, then draw `sizes` from `classes`."""
-    labels = index.labels
-    train, test = np.split(np.arange(len(labels)), [index.num_train])
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A DataModule's options about splits, for the images of `index`. `ImageDataModule` explains them."""
 
-    def chosen(rows: np.ndarray) -> np.ndarray:
-        return rows[np.isin(labels[rows], classes)]
+    index: Index
+    classes: list[int]
+    val_split: float | str | None
+    test_split: float | None
+    is_test_split_given: bool  # by the user, and not as the dataset's default
+    fold: Sequence[int] | None
+    indices: Mapping[str, Any]
+    sizes: Mapping[str, int | None]
+    stratified: bool
+    seed: int
 
-    present = np.unique(labels[chosen(train)]).tolist()
-    if not present:
-        raise ValueError(f"There is no training image of the classes {classes}.")
+    def rows(self) -> dict[str, np.ndarray]:
+        """Set aside what is given, hold out the test and then the validation images, and draw `sizes`."""
+        own = self.index.own_rows()
+        self._refuse_conflicts(own)
+        splits = {name: rows for name, rows in own.items() if name != "train" and len(rows)}
+        for name, indices in self.indices.items():
+            if indices is not None:
+                source = splits.get(name, own["train"])
+                splits[name] = source[_checked_indices(f"{name}_indices", indices, len(source))]
+        self._refuse_overlap(splits)
+        free = own["train"]
+        for rows in splits.values():
+            free = free[~np.isin(self._objects(free), self._objects(rows))]
+        if len(own["train"]) and not len(self._chosen(splits.get("train", free))):
+            raise ValueError(f"There is no training image of the classes {self.classes}.")
 
-    def draw(rows: np.ndarray, split: str) -> np.ndarray:
-        pool = chosen(rows)
-        if (size := sizes[split]) is None:
+        if "test" not in splits and self.test_split is not None:
+            with _blaming("test_split", self.test_split):
+                free, splits["test"] = self._cut(free, self.test_split, is_given=self.is_test_split_given)
+        if self.fold is not None:
+            with _blaming("fold", self.fold):
+                numbers = fold_numbers(self.index.labels[free], self.fold[1], self.seed, self._whole_objects(free))
+            free, splits["val"] = free[numbers != self.fold[0]], free[numbers == self.fold[0]]
+        elif "val" not in splits and (len(own["train"]) or self.val_split):
+            assert not isinstance(self.val_split, str)
+            has_size = self.val_split is None and self.sizes["val"] is not None
+            needed = self.index.labels[self._draw(free, "val")] if has_size else None
+            with _blaming("val_split", self.val_split):
+                size = DEFAULT_VAL_SPLIT if self.val_split is None else self.val_split
+                free, splits["val"] = self._cut(free, size, is_given=self.val_split is not None, needed=needed)
+        splits.setdefault("train", free)
+        return {name: self._draw(splits.get(name, free[:0]), name) for name in own}
+
+    def _refuse_conflicts(self, own: Mapping[str, np.ndarray]) -> None:
+        if self.val_split == "folder" and not len(own["val"]):
+            raise ValueError('`val_split="folder"` needs validation images that come with the data, but it has none.')
+        if len(own["val"]) and (self.fold is not None or self.val_split not in (None, "folder")):
+            raise ValueError("The data comes with validation images, so `val_split` and `fold` cannot apply. Drop one.")
+
+    def _objects(self, rows: np.ndarray) -> np.ndarray:
+        """What each of `rows` shows. Unless the dataset knows better, each image is an object of its own."""
+        return rows if self.index.objects is None else self.index.objects[rows]
+
+    def _whole_objects(self, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.index.objects is None else self.index.objects[rows]
+
+    def _refuse_overlap(self, splits: Mapping[str, np.ndarray]) -> None:
+        for (one, rows), (other, other_rows) in itertools.combinations(splits.items(), 2):
+            if len(shared := rows[np.isin(self._objects(rows), self._objects(other_rows))]):
+                what = "are" if self.index.objects is None else "show an object that is"
+                raise ValueError(
+                    f"The {one} and {other} splits overlap: {len(shared):,} images {what} in both, such as number "
+                    f"{shared[0]}. Keep each in one split."
+                )
+
+    def _chosen(self, rows: np.ndarray) -> np.ndarray:
+        return rows[np.isin(self.index.labels[rows], self.classes)]
+
+    def _draw(self, rows: np.ndarray, split: str) -> np.ndarray:
+        pool, labels = self._chosen(rows), self.index.labels
+        if (size := self.sizes[split]) is None:
             return pool
+        present = np.intersect1d(labels[: self.index.num_train or None], self.classes).tolist()
         with _blaming(f"{split}_size", size):
-            wanted = present if stratified and size >= len(present) and len(pool) else None
-            return pool[select_indices(labels[pool], size, wanted, stratified, seed)]
+            wanted = present if self.stratified and size >= len(present) and len(pool) else None
+            return pool[select_indices(labels[pool], size, wanted, self.stratified, self.seed)]
 
-    def cut(pool: np.ndarray, size: float, needed: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def _cut(
+        self, pool: np.ndarray, size: float, *, is_given: bool, needed: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What stays of `pool`, and what is held out."""
         # A fraction is cut from all classes, so that `classes` cannot move a training image into another split.
-        pool = chosen(pool) if isinstance(size, numbers.Integral) and size else pool
-        objects = index.objects[pool] if by_object and index.objects is not None else None
-        kept, held = hold_out(labels[pool], size, seed, needed=needed, objects=objects)
-        if not len(chosen(pool[kept])):
+        pool = self._chosen(pool) if isinstance(size, numbers.Integral) and size else pool
+        is_spare = self.indices["train"] is not None  # so that none of the pool need stay
+        if is_spare and (size := as_count(size, self.index.num_train)) >= len(pool):
+            if is_given and size > len(pool):
+                raise ValueError(f"the indices that you gave leave only {len(pool):,} images.")
+            return pool[:0], pool
+        kept, held = hold_out(
+            self.index.labels[pool], size, self.seed, needed=needed, objects=self._whole_objects(pool)
+        )
+        if not is_spare and not len(self._chosen(pool[kept])):
             raise ValueError("it leaves none to train on.")
         return pool[kept], pool[held]
 
-    if test_split is not None and not len(test):
-        with _blaming("test_split", test_split):
-            train, test = cut(train, test_split)
-    needed = labels[draw(train, "val")] if val_split is None and sizes["val"] is not None else None
-    with _blaming("val_split", val_split):
-        train, val = cut(train, DEFAULT_VAL_SPLIT if val_split is None else val_split, needed)
-    return {"train": draw(train, "train"), "val": draw(val, "val"), "test": draw(test, "test")}
+
+def _checked_indices(option: str, given: Any, count: int) -> np.ndarray:
+    indices = as_labels(given) if np.ndim(given) == 1 else None
+    if indices is None or (len(indices) and indices.dtype.kind not in "iu"):
+        raise TypeError(f"`{option}` must be a list of whole numbers. For a mask, pass `numpy.flatnonzero(mask)`.")
+    if len(bad := indices[(indices < 0) | (indices >= count)]):
+        raise ValueError(f"`{option}` has {bad[0]}, but the images that it chooses from are 0 to {count - 1}.")
+    values, counts = np.unique(indices, return_counts=True)
+    if len(values) < len(indices):
+        raise ValueError(f"`{option}` has {values[counts > 1][0]} more than once.")
+    return indices.astype(np.int64)

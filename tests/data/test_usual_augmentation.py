@@ -7,9 +7,11 @@ import torch
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit
-from lightning_utils.data.sources.store import Index, Store
-from lightning_utils.data.transforms.usual import DRAWS, Augmentation, crop_and_flip, rotate
+from lightning_utils import TensorDataModule
+from lightning_utils.data import Facts
+from lightning_utils.data.transforms.kernels.crops import mirror_, shift
+from lightning_utils.data.transforms.kernels.warps import inverse_maps, warp
+from lightning_utils.data.transforms.usual import UsualAugmentation
 from tests.data.formats import noise
 from tests.helpers import assert_identical
 
@@ -22,7 +24,7 @@ def test_every_offset_and_flip(shape, flips, used):
     top, left, flip = map(np.array, zip(*itertools.product(range(9), range(9), flips), strict=True))
     rows = np.resize(used, len(top))
     for image, row, y, x, mirrored in zip(
-        crop_and_flip(images, rows, 4, top, left, flip), rows, top, left, flip, strict=True
+        mirror_(shift(images, rows, 4, top, left), flip), rows, top, left, flip, strict=True
     ):
         expected = functional.crop(functional.pad(images[row], 4), y, x, *shape[1:])
         assert_identical(image, functional.hflip(expected) if mirrored else expected)
@@ -35,7 +37,7 @@ def test_rotation(shape):
         [functional.rotate(image, float(angle)) for image, angle in zip(images, angles, strict=True)]
     )
     # A source within rounding of the border between two pixels may go either way.
-    assert (rotate(images, angles) != expected).float().mean() < 1e-4
+    assert (warp(images, inverse_maps(-angles)) != expected).float().mean() < 1e-4
 
 
 def test_the_distribution_is_torchvisions():
@@ -44,9 +46,12 @@ def test_the_distribution_is_torchvisions():
         torch.stack([ramp.expand(32, 32), ramp[:, None].expand(32, 32), torch.full((32, 32), 255)]).byte(),
         1500,
     )
-    store = Store(Index(np.zeros(1, int), 1, ["a"], (3, 32, 32)), image[None])
-    split = ImageSplit(store, np.zeros(count, int), np.zeros(count, int), Augmentation(4, True, 15))
-    batched = BatchedSplit(split, device=torch.device("cpu"), shared=False).__getitems__(range(count))[0]
+
+    class Usual(TensorDataModule):
+        facts = Facts("ramp", augmentation=UsualAugmentation(4, True, 15))
+
+    data = Usual(image.expand(count, -1, -1, -1), np.zeros(count), val_split=0, test_split=0, batch_size=count)
+    split, (batched, _) = data.dataset_train, next(iter(data.train_dataloader()))
     steps = [
         transforms.RandomCrop(32, 4),
         transforms.RandomHorizontalFlip(),
@@ -62,15 +67,3 @@ def test_the_distribution_is_torchvisions():
     for ours in (batched, torch.stack([split[i][0] for i in range(count)])):
         for a, b in zip(traces(ours), traces(theirs), strict=True):
             assert scipy.stats.ks_2samp(a.mul(255).round(), b.mul(255).round(), method="asymp").pvalue > 1e-3
-
-
-@pytest.mark.cuda
-def test_a_gpu_gives_the_same_pixels_without_waiting():
-    images, rows, draws = torch.from_numpy(noise(64, 3, 32, 32)), np.arange(64), np.random.rand(64, DRAWS)
-    augmentation, on_gpu = Augmentation(4, True, 15), images.cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        batch = augmentation.gather(on_gpu, rows, draws)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert (batch.cpu() != augmentation.gather(images, rows, draws)).float().mean() < 1e-3

@@ -1,0 +1,108 @@
+"""Make a DataModule's three splits as its options ask, and check them before they are served."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from lightning_utils.data.loading.agreement import disagreements
+from lightning_utils.data.loading.dataset import ImageSplit
+from lightning_utils.data.options import SPLITS, Split, is_switch
+from lightning_utils.data.sources.store import Store
+from lightning_utils.data.transforms.inspection import find_normalization
+from lightning_utils.data.transforms.pipeline import Pipeline
+from lightning_utils.data.transforms.usual import UsualAugmentation
+
+
+def augmenting_transforms(module: Any) -> Any:
+    """What a DataModule's `augment` stands for, or None for nothing at all."""
+    if not is_switch(module.augment):
+        return module.augment
+    return module.facts.augmentation if module.augment and module.train_transforms is None else None
+
+
+class Serving:
+    """The splits of `module`, each made when it is first asked for. A change of an option needs a new Serving.
+
+    `labels` outlives it, so that an edit of a split's `targets` holds for as long as the split has the same images.
+    """
+
+    def __init__(
+        self, module: Any, store: Store, rows: Mapping[str, np.ndarray], classes: list[int], labels: dict[str, Any]
+    ) -> None:
+        self.module, self.store, self.rows, self.classes, self.labels = module, store, rows, classes, labels
+        self._splits: dict[str, ImageSplit] = {}
+        self._are_compared = False
+
+    def split(self, name: Split) -> ImageSplit:
+        """The same object at each call."""
+        if name not in SPLITS:
+            raise ValueError(f"`split` must be one of {SPLITS}, got {name!r}.")
+        if name not in self._splits:
+            self._splits[name] = self._made(name)
+        return self._splits[name]
+
+    def _made(self, name: Split) -> ImageSplit:
+        module, size = self.module, self.module.dims[1:]
+        transform, in_augment = getattr(module, f"{name}_transforms"), find_normalization(augmenting_transforms(module))
+        split = ImageSplit(self.store, self.rows[name], self._labels(name), transform=transform)
+        split.return_index, split.crop_size = module.return_index, None if size == self.store.images.shape[2:] else size
+        if module.normalize:
+            split.normalization = module.mean, module.std
+        if name == "train":
+            split.augmentation, split.normalized_by = self._augmentation(split), in_augment
+            return split
+        split.crops = module.eval_crops
+        if in_augment and not find_normalization(transform):  # a Normalize is no augmentation, and holds for all
+            split.normalization = in_augment
+        return split
+
+    def _augmentation(self, split: ImageSplit) -> Pipeline | UsualAugmentation | None:
+        transforms = augmenting_transforms(self.module)
+        if isinstance(transforms, UsualAugmentation):
+            return transforms
+        if transforms is None or not len(split) or (transforms == () and split.crop_size is None):
+            return None
+        return Pipeline.of(transforms, self.store.images[split.rows[0]], len(self.classes), self.module.dims[1:])
+
+    def _labels(self, name: Split) -> Tensor:
+        renumbered = np.zeros(len(self.store.index.class_names), np.int64)
+        renumbered[self.classes] = np.arange(len(self.classes))
+        original = np.stack([self.rows[name], renumbered[self.store.index.labels[self.rows[name]]]])
+        if name in self.labels:
+            earlier, labels = self.labels[name]
+            if np.array_equal(earlier, original):
+                return labels
+            if not np.array_equal(earlier[1], labels.numpy()):
+                rank_zero_warn(f"The {name} split has changed, so your edit of its `targets` is gone. Make it again.")
+        self.labels[name] = original, torch.tensor(original[1])
+        return self.labels[name][1]
+
+    def checked(self, name: Split) -> ImageSplit:
+        """The split as the DataModule gives it out, if it has images and their labels are classes."""
+        split = getattr(self.module, f"dataset_{name}") if name in SPLITS else self.split(name)
+        if not isinstance(split, ImageSplit):
+            raise TypeError(f"A subclass that replaces `dataset_{name}` must write its own `{name}_dataloader` too.")
+        if not len(split):
+            remedy = "Give it training images" if name == "train" else f"Pass a positive `{name}_split`"
+            raise ValueError(f"The {name} split is empty. {remedy}.")
+        if len(bad := split.targets[(split.targets < 0) | (split.targets >= len(self.classes))]):
+            raise ValueError(f"`dataset_{name}.targets` has {bad[0]}, but the labels are 0 to {len(self.classes) - 1}.")
+        return split
+
+    def for_loader(self, name: Split) -> ImageSplit:
+        """The same, if it also agrees with the other splits."""
+        split = self.checked(name)
+        if self.module.is_normalized and not split.statistics:
+            raise ValueError(
+                f"Another split's transforms normalize, but `{name}_transforms` does not. Give it the same Normalize."
+            )
+        if not self._are_compared:
+            self._are_compared = True
+            splits: dict[str, ImageSplit] = {each: self.split(each) for each in SPLITS if len(self.rows[each])}
+            for notice in disagreements(splits, compare_shapes=not is_switch(self.module.augment)):
+                rank_zero_warn(notice)
+        return split

@@ -1,0 +1,63 @@
+"""Transforms that mix each image, and its label, with the one before it in the batch."""
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from lightning_utils._devices import to_device
+from lightning_utils.data.pixels import white
+from lightning_utils.data.transforms.base import BatchTransform, below
+from lightning_utils.data.transforms.kernels.crops import box_masks, paste
+from lightning_utils.data.transforms.kernels.groups import for_each_image
+
+
+def soft_labels(labels: Tensor, num_classes: int) -> Tensor:
+    """`labels` as a probability for each class."""
+    if labels.is_floating_point():
+        return labels
+    return (labels[:, None] == torch.arange(num_classes, device=labels.device)).float()
+
+
+class Mixing(BatchTransform):
+    """Each image keeps a share that is drawn from Beta(`alpha`, `alpha`), and so does its label."""
+
+    takes_uint8 = True
+
+    def __init__(self, alpha: float, num_classes: int) -> None:
+        super().__init__()
+        self.alpha, self.num_classes = alpha, num_classes
+
+    def forward(self, images: Tensor, labels: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
+        # torch's Beta takes no generator.
+        shares = np.random.default_rng(below(generator, 1, 2**53)).beta(self.alpha, self.alpha, len(images))
+        images, shares = self._mix(images, shares, generator)
+        labels = soft_labels(labels, self.num_classes)
+        kept = to_device(shares[:, None].astype(np.float32), labels.device)
+        return images, labels.roll(1, 0).lerp_(labels, kept)
+
+    def _mix(self, images: Tensor, shares: np.ndarray, generator: Generator) -> tuple[Tensor, np.ndarray]:
+        """The mixed images, and the share that each has really kept."""
+        raise NotImplementedError
+
+
+class MixUp(Mixing):
+    """`MixUp` (Zhang et al., 2018): a weighted mean of the two images."""
+
+    def _mix(self, images: Tensor, shares: np.ndarray, generator: Generator) -> tuple[Tensor, np.ndarray]:
+        values, kept = images.float(), for_each_image(shares, images)
+        mixed = torch.empty_like(values)
+        # Two slices spare a rolled copy. `lerp` never leaves the range of its two ends, which attacks insist on.
+        torch.lerp(values[:-1], values[1:], kept[1:], out=mixed[1:])
+        torch.lerp(values[-1:], values[:1], kept[:1], out=mixed[:1])
+        return mixed.div_(white(images)), shares
+
+
+class CutMix(Mixing):
+    """`CutMix` (Yun et al., 2019): a box of the other image, around any pixel and cut off at the edge."""
+
+    def _mix(self, images: Tensor, shares: np.ndarray, generator: Generator) -> tuple[Tensor, np.ndarray]:
+        sides = np.array(images.shape[2:])[:, None]
+        middle, reach = below(generator, (2, len(images)), sides), (np.sqrt(1 - shares) / 2 * sides).astype(np.int64)
+        start, end = np.maximum(middle - reach, 0), np.minimum(middle + reach, sides)
+        mixed = paste(images, box_masks(images, *start, *end), images.roll(1, 0))
+        return mixed, 1 - (end - start).prod(0) / sides.prod()

@@ -1,0 +1,61 @@
+"""A user's `augment`, ready to make batches."""
+
+import copy
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from lightning_utils._devices import to_device
+from lightning_utils.data.transforms.base import BatchTransform
+from lightning_utils.data.transforms.containers import Images, run
+from lightning_utils.data.transforms.per_image import PerImage
+from lightning_utils.data.transforms.spatial import Crop
+
+
+class Pipeline:
+    """Runs batch transforms in turn, each on a stream of random numbers of its own."""
+
+    def __init__(self, steps: Sequence[BatchTransform]) -> None:
+        self.steps = list(steps)
+
+    @classmethod
+    def of(cls, transforms: object, sample: Tensor, num_classes: int, size: tuple[int, int]) -> "Pipeline":
+        """The batch form of `transforms`, for images like `sample`. If they are kept larger than `size`, and no
+        transform changes that, a random crop comes first."""
+        from lightning_utils.data.transforms.translation import Translation  # torchvision's v2 is slow to import
+
+        translation = Translation(transforms, sample, num_classes)
+        if translation.notices:
+            rank_zero_warn(
+                f"Not all of `augment` has a batch form: {'; '.join(translation.notices)}. That is slower, and "
+                "`num_workers` may help. A function of your own is fastest as a BatchTransform."
+            )
+        needs_crop = sample.shape[1:] == translation.sample.shape[1:] != size
+        return cls([Crop(size)] * needs_crop + translation.steps)
+
+    @property
+    def needs_cpu(self) -> bool:
+        """Whether a step runs image by image."""
+        return any(isinstance(inner, PerImage) for step in self.steps for inner in step.modules())
+
+    def on(self, device: torch.device) -> "Pipeline":
+        """A copy whose steps have their tensors on `device`."""
+        return Pipeline([step.to(device) for step in copy.deepcopy(self.steps)])
+
+    def __call__(self, images: Tensor, rows: np.ndarray, labels: Tensor, draws: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Augment `images[rows]`. The `draws` of the first image stand for the seed, the epoch and the batch."""
+        batch: Images = images.index_select(0, to_device(rows, images.device))
+        generator, key = torch.Generator(), draws[0].tobytes()
+        with torch.no_grad():
+            for stream, step in enumerate(self.steps):
+                batch, labels = run(step, batch, labels, generator.manual_seed(zlib.crc32(key, stream)))
+        if isinstance(batch, list):
+            sizes = sorted({tuple(image.shape) for image in batch})
+            raise ValueError(
+                f"`augment` leaves images of the shapes {sizes[0]} and {sizes[-1]}. End it with a crop or a resize."
+            )
+        return batch.contiguous(), labels

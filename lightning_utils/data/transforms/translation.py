@@ -1,0 +1,147 @@
+"""Turn a user's list of transforms into batch transforms."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from lightning_utils.data.transforms.base import BatchTransform
+from lightning_utils.data.transforms.batch_forms import BATCH_FORMS, NoBatchForm, Place
+from lightning_utils.data.transforms.containers import Chain, Choice, run
+from lightning_utils.data.transforms.inspection import walk
+from lightning_utils.data.transforms.per_image import (
+    Form,
+    OneDrawMixing,
+    PerImage,
+    borrowed_generators,
+    from_any_form,
+    generator_states,
+    in_form,
+)
+
+_CHAINS = (v1.Compose, v2.Compose, nn.Sequential)
+_FROM_PILLOW = (v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage)
+_TO_DTYPE = (v1.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
+_NEED_FLOATS = (
+    v1.Lambda,
+    v2.Lambda,
+    v2.Transform,
+    v1.LinearTransformation,
+    v2.LinearTransformation,
+    v1.Normalize,
+    v2.Normalize,
+)
+_TAKE_BYTES = {kind for api in (v1, v2) for kind in vars(api).values() if inspect.isclass(kind)} - set(_NEED_FLOATS)
+
+
+class Translation:
+    """Follows a list as torchvision would run it, to know the form that each transform expects its image in.
+
+    A list with `ToTensor` or `ToImage` was written for PIL images, and one without for tensors. The conversions
+    themselves need not run, since a batch is converted when a transform needs it.
+
+    Attributes:
+        steps: The batch transforms.
+        sample: One image, which has been through them. A transform that cannot work fails on it at once.
+        notices: For each transform that has no batch form, its name and why.
+    """
+
+    def __init__(self, transforms: object, sample: Tensor, num_classes: int) -> None:
+        self.sample, self.num_classes = sample, num_classes
+        self.notices: list[str] = []
+        everything = list(walk(transforms))
+        self.form: Form = "PIL image" if any(isinstance(each, _FROM_PILLOW) for each in everything) else "uint8 tensor"
+        self.states_forms = any(isinstance(each, _FROM_PILLOW + _TO_DTYPE) for each in everything)
+        self.steps = self._translated(transforms)
+
+    def _translated(self, transform: Any) -> list[BatchTransform]:
+        kind = type(transform)
+        if isinstance(transform, Sequence | nn.ModuleList) or kind in _CHAINS:
+            return [step for each in getattr(transform, "transforms", transform) for step in self._translated(each)]
+        if isinstance(transform, BatchTransform):
+            return [self._tried(transform)]
+        if (form := self._converts_to(transform)) is not None:
+            self.form = form
+            return []
+        if kind in (v1.RandomApply, v2.RandomApply):
+            return [self._choice([transform.transforms, []], [transform.p, 1 - transform.p])]
+        if kind in (v1.RandomChoice, v2.RandomChoice):
+            return [self._choice(transform.transforms, transform.p or [1] * len(transform.transforms))]
+        try:
+            step = self._batch_form(transform)
+        except NoBatchForm as reason:
+            return [self._fallback(transform, str(reason))]
+        self.form = "float tensor" if kind in (v1.Normalize, v2.Normalize) else self.form
+        return [self._tried(step)]
+
+    def _tried(self, step: BatchTransform) -> BatchTransform:
+        with borrowed_generators(), torch.no_grad():
+            before, pair = generator_states(), torch.stack([self.sample] * 2)
+            self.sample = run(step, pair, torch.zeros(2, dtype=torch.long), torch.Generator())[0][0]
+            if generator_states() != before:
+                warnings.warn(
+                    f"{type(step).__name__} draws from a global generator, so its batches will change with the "
+                    "number of workers. Draw from its argument, as in `torch.rand(n, generator=generator)`.",
+                    stacklevel=2,
+                )
+        return step
+
+    def _converts_to(self, transform: Any) -> Form | None:
+        kind = type(transform)
+        if kind in (v2.Identity, v2.ToPureTensor):
+            return self.form
+        if kind in (v1.ToTensor, v2.ToTensor):
+            return "float tensor"
+        if kind in _FROM_PILLOW:
+            return "float tensor" if self.form == "float tensor" else "uint8 tensor"
+        if kind in (v1.ToPILImage, v2.ToPILImage) and transform.mode is None:
+            return "PIL image"
+        if kind in _TO_DTYPE and transform.dtype in (torch.float32, torch.uint8):
+            form: Form = "uint8 tensor" if transform.dtype == torch.uint8 else "float tensor"
+            return form if getattr(transform, "scale", True) or form == self.form else None
+        return None
+
+    def _choice(self, branches: Sequence[Any], weights: Sequence[float]) -> BatchTransform:
+        before, chains = (self.form, self.sample), []
+        for branch in branches:
+            self.form, self.sample = before
+            chains.append(Chain(self._translated(branch)))
+        return Choice(chains, weights)
+
+    def _batch_form(self, transform: Any) -> BatchTransform:
+        if (make := BATCH_FORMS.get(type(transform))) is None:
+            raise NoBatchForm("it is a subclass" if isinstance(transform, tuple(BATCH_FORMS)) else "")
+        known, options = inspect.signature(make).parameters, {}
+        for name, parameter in inspect.signature(type(transform)).parameters.items():
+            if name in known:
+                options[name] = getattr(transform, name, None)
+            elif getattr(transform, name, parameter.empty) is not parameter.default:
+                raise NoBatchForm(f"it has the option `{name}`")
+        return make(
+            Place(self.form, self.states_forms, self.num_classes, isinstance(transform, v2.Transform)), **options
+        )
+
+    def _fallback(self, transform: Callable, reason: str) -> BatchTransform:
+        name = getattr(transform, "__name__", type(transform).__name__)
+        if isinstance(transform, v2.MixUp | v2.CutMix):
+            self.notices.append(f"{name} draws once for each batch, since {reason}")
+            return OneDrawMixing(transform)
+        self.notices.append(f"{name} runs image by image" + (f", since {reason}" if reason else ""))
+        # Where the list does not tell, a function of the user's gets what a BatchTransform gets.
+        takes_bytes = not _TAKE_BYTES.isdisjoint(type(transform).__mro__)
+        form = self.form if self.states_forms or takes_bytes else "float tensor"
+        try:
+            with borrowed_generators():
+                self.sample, returned = from_any_form(transform(in_form(self.sample.clone(), form)))
+        except Exception as error:
+            raise TypeError(
+                f"{name} in `augment` failed on a {form}: {error}\n"
+                "A transform before a `ToTensor()` gets a PIL image, and one after it a float tensor."
+            ) from error
+        self.form = self.form if returned == form else returned
+        return PerImage(transform, form)
