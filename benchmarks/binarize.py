@@ -9,16 +9,12 @@ import importlib
 import importlib.util
 import itertools
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 import torchvision
-from common import describe_machine, quiet_trainer
+from common import describe_machine, package_at, quiet_trainer
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -129,6 +125,7 @@ class InTurns(LightningModule):
 
     def on_train_start(self) -> None:
         for contestant in self.contestants.values():
+            contestant.trainer = self.trainer
             for hook, *args in (("setup", "fit"), ("on_fit_start",), ("on_train_start",)):
                 contestant.call(hook, *args)
 
@@ -145,20 +142,6 @@ class InTurns(LightningModule):
     def on_train_end(self) -> None:
         for contestant in self.contestants.values():
             contestant.call("teardown", "fit")
-
-
-def callback_at(revision: str, folder: str) -> type[Callback]:
-    """BinarizeWeights as it was at a git revision, from a copy of the package under another name."""
-
-    def git(*words: str) -> str:
-        return subprocess.check_output(["git", *words], cwd=Path(__file__).parents[1], encoding="utf-8")
-
-    for name in git("ls-tree", "-r", "--name-only", revision, "lightning_utils").split():
-        path = Path(folder, name.replace("lightning_utils", "earlier"))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(git("show", f"{revision}:{name}").replace("lightning_utils", "earlier"), encoding="utf-8")
-    sys.path.append(folder)
-    return importlib.import_module("earlier").BinarizeWeights
 
 
 def contestants(net: nn.Module, earlier: type[Callback] | None) -> dict[str, Plain]:
@@ -187,8 +170,7 @@ def main() -> None:
     describe_machine(args.device)
     size = 256 if args.device == "cuda" else 32
     batch = torch.rand(size, 3, 32, 32, device=args.device), torch.randint(10, (size,), device=args.device)
-    with tempfile.TemporaryDirectory() as folder:
-        earlier = args.against and callback_at(args.against, folder)
+    earlier = args.against and package_at(args.against).BinarizeWeights
     for title, cifar_stem in (("stock resnet18", False), ("CIFAR stem", True)):
         model = InTurns(contestants(resnet18(cifar_stem), earlier))
         loader = torch.utils.data.DataLoader([batch] * (args.rounds + 2), batch_size=None)

@@ -1,13 +1,20 @@
 """What the benchmarks share."""
 
+import atexit
+import importlib
 import logging
 import platform
 import re
+import shutil
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -40,6 +47,21 @@ def timings(work: Mapping[str, Callable[[], object]], rounds: int, repeat: int =
 def race(work: Mapping[str, Callable[[], object]], rounds: int, repeat: int = 1) -> dict[str, float]:
     """The median of `timings`."""
     return {name: statistics.median(times) for name, times in timings(work, rounds, repeat).items()}
+
+
+def package_at(revision: str) -> ModuleType:
+    """The package as it was at a git revision, imported from a copy under another name."""
+
+    def git(*words: str) -> str:
+        return subprocess.check_output(["git", *words], cwd=Path(__file__).parents[1], encoding="utf-8")
+
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    for name in git("ls-tree", "-r", "--name-only", revision, "lightning_utils").split():
+        path = Path(folder, name.replace("lightning_utils", "earlier"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(git("show", f"{revision}:{name}").replace("lightning_utils", "earlier"), encoding="utf-8")
+    sys.path.append(folder)
+    return importlib.import_module("earlier")
 
 
 def quiet_trainer(**options: Any) -> Trainer:

@@ -1,153 +1,155 @@
-"""Batches per second against torchvision and kornia, and the cost of building and opening the cache.
+"""Images per second on one thread, against torchvision's transforms in a DataLoader and against kornia.
 
-python benchmarks/data.py DATA_DIR [--device cuda]    the pipelines, one thread each
-python benchmarks/data.py --build 25000 100000        a generated Tiny ImageNet of each size (Linux)
+python benchmarks/data.py DATA_DIR [--device cuda] [--against REVISION] [--only WORD]
 """
 
 import argparse
-import contextlib
 import importlib.util
-import io
-import os
-import re
 import shutil
 import tempfile
-import threading
-import time
 import warnings
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
-from common import describe_machine, race
-from PIL import Image
-from torch.utils.data import DataLoader
+from common import describe_machine, package_at, race
+from torch.utils.data import DataLoader, default_collate
 from torchvision import datasets, transforms
+from torchvision.transforms import v2
 
-from lightning_utils import CIFAR10DataModule, CIFAR100DataModule, TinyImageNetDataModule
+import lightning_utils
 
-PIPELINES = [
-    ("CIFAR-10, crop and flip", CIFAR10DataModule, "cifar-10-python.tar.gz", 0),
-    ("CIFAR-100, crop, flip and rotation", CIFAR100DataModule, "cifar-100-python.tar.gz", 15),
-    ("Tiny ImageNet, crop and flip", TinyImageNetDataModule, "tiny-imagenet-200.zip", 0),
+ARCHIVES = {
+    "CIFAR10": "cifar-10-python.tar.gz",
+    "CIFAR100": "cifar-100-python.tar.gz",
+    "TinyImageNet": "tiny-imagenet-200.zip",
+}
+CROP, FLIP, TO_TENSOR = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.ToTensor()
+
+
+@dataclass
+class Case:
+    """One pipeline. `steps` is torchvision's list, which is our `augment` too unless it is the dataset's usual one."""
+
+    title: str
+    dataset: str
+    steps: list[Callable]
+    in_kornia: Callable[[ModuleType], list[Callable]]  # what stands before its flip
+    is_usual: bool = False
+    mixing: list[Callable] = field(default_factory=list)  # which torchvision applies to the collated batch
+
+
+CASES = [
+    Case("crop and flip", "CIFAR10", [CROP, FLIP, TO_TENSOR], lambda k: [k.RandomCrop((32, 32), 4)], is_usual=True),
+    Case(
+        "crop, flip and rotation",
+        "CIFAR100",
+        [CROP, FLIP, transforms.RandomRotation(15), TO_TENSOR],
+        lambda k: [k.RandomCrop((32, 32), 4), k.RandomRotation(15, "nearest", p=1)],
+        is_usual=True,
+    ),
+    Case(
+        "crop and flip",
+        "TinyImageNet",
+        [transforms.RandomCrop(64, padding=4), FLIP, TO_TENSOR],
+        lambda k: [k.RandomCrop((64, 64), 4)],
+        is_usual=True,
+    ),
+    Case(
+        "reflected crop, flip and erasing",
+        "CIFAR10",
+        [transforms.RandomCrop(32, padding=4, padding_mode="reflect"), FLIP, TO_TENSOR, transforms.RandomErasing()],
+        lambda k: [k.RandomCrop((32, 32), 4, padding_mode="reflect"), k.RandomErasing()],
+    ),
+    Case(
+        "crop, flip and mixup",
+        "CIFAR10",
+        [CROP, FLIP, TO_TENSOR],
+        lambda k: [k.RandomCrop((32, 32), 4), k.RandomMixUpV2()],
+        mixing=[v2.MixUp(num_classes=10)],
+    ),
+    Case(
+        "resized crop and flip",
+        "CIFAR10",
+        [transforms.RandomResizedCrop(32), FLIP, TO_TENSOR],
+        lambda k: [k.RandomResizedCrop((32, 32))],
+    ),
+    Case(
+        "crop, flip and TrivialAugment",
+        "CIFAR10",
+        [CROP, FLIP, transforms.TrivialAugmentWide(), TO_TENSOR],
+        lambda k: [k.RandomCrop((32, 32), 4), k.auto.TrivialAugment()],
+    ),
 ]
 
 
-def torchvision_dataset(kind: type, folder: str, size: int, degrees: int) -> torch.utils.data.Dataset:
+def torchvision_loader(case: Case, folder: str, batch_size: int, workers: int) -> DataLoader:
     """The usual per-image pipeline."""
-    steps = [transforms.RandomCrop(size, padding=4), transforms.RandomHorizontalFlip()]
-    transform = transforms.Compose(
-        [*steps, *[transforms.RandomRotation(degrees)] * bool(degrees), transforms.ToTensor()]
+    transform = transforms.Compose(case.steps)
+    if case.dataset == "TinyImageNet":
+        dataset = datasets.ImageFolder(f"{folder}/tiny-imagenet-200/train", transform)
+    else:
+        with mock.patch.object(datasets.cifar, "check_integrity", return_value=True):  # a subset will do
+            dataset = getattr(datasets, case.dataset)(folder, transform=transform)
+    collate = (lambda items: case.mixing[0](*default_collate(items))) if case.mixing else None
+    return DataLoader(
+        dataset, batch_size, True, num_workers=workers, persistent_workers=workers > 0, collate_fn=collate
     )
-    if kind is TinyImageNetDataModule:
-        return datasets.ImageFolder(f"{folder}/tiny-imagenet-200/train", transform)
-    with mock.patch.object(datasets.cifar, "check_integrity", return_value=True):  # a subset will do
-        return getattr(datasets, kind.__name__.removesuffix("DataModule"))(folder, transform=transform)
 
 
-def with_kornia(loader: Iterable, size: int, degrees: int) -> Iterator:
-    """kornia's augmentation of our plain batches."""
-    from kornia import augmentation as k
-
-    steps = [k.RandomCrop((size, size), padding=4), k.RandomHorizontalFlip()]
-    augment = torch.nn.Sequential(*steps, *[k.RandomRotation(degrees, "nearest", p=1)] * bool(degrees))
-    return ((augment(images), labels) for images, labels in loader)
-
-
-def epoch(make: Callable[[], Iterable]) -> Callable[[], int]:
+def epoch(loader: Iterable, augment: Callable = lambda images: images) -> int:
     """One pass over a loader."""
-    return lambda: sum(len(labels) for _, labels in make())
+    return sum(len(augment(images)) for images, _ in loader)
 
 
-def pipeline(title: str, kind: type, data_dir: Path, scratch: str, degrees: int, device: str) -> None:
+def measure(case: Case, scratch: str, options: dict[str, Any], earlier: ModuleType | None) -> None:
     """Time whole epochs of the same images, shuffling included."""
-    options = {"cache_dir": f"{scratch}/cache", "val_split": 0, "download": False, "device": device}
-    plain = kind(data_dir, augment=False, **options).train_dataloader()
-    start = time.perf_counter()
-    data = kind(data_dir, **options)
-    next(iter(ours := data.train_dataloader()))
-    first, size = time.perf_counter() - start, data.dims[1]
-    theirs = torchvision_dataset(kind, scratch, size, degrees)
-    workers = DataLoader(theirs, data.batch_size, shuffle=True, num_workers=2, persistent_workers=True)
+
+    def loader(package: ModuleType, augment: object) -> DataLoader:
+        kind, cache = getattr(package, f"{case.dataset}DataModule"), f"{scratch}/{package.__name__}"
+        return kind(augment=augment, cache_dir=cache, **options).train_dataloader()
+
+    ours, plain = loader(lightning_utils, case.is_usual or case.steps + case.mixing), loader(lightning_utils, False)
     work = {
-        "torchvision": epoch(lambda: DataLoader(theirs, data.batch_size, shuffle=True)),
-        "torchvision, 2 workers": epoch(lambda: workers),
-        "ours": epoch(lambda: ours),
-        "limit: no augmentation": epoch(lambda: plain),
+        "torchvision": partial(epoch, torchvision_loader(case, scratch, ours.batch_size, 0)),
+        "torchvision, 2 workers": partial(epoch, torchvision_loader(case, scratch, ours.batch_size, 2)),
     }
-    if importlib.util.find_spec("kornia"):
-        work["kornia"] = epoch(lambda: with_kornia(plain, size, degrees))
-    seconds = race(work, rounds=5)
-    print(f"{title}: {len(theirs):,} images, first batch after {first:.2f} s with a warm cache")
+    if importlib.util.find_spec("kornia"):  # on our plain batches
+        k = importlib.import_module("kornia.augmentation")
+        work["kornia"] = partial(epoch, plain, torch.nn.Sequential(*case.in_kornia(k), k.RandomHorizontalFlip()))
+    work |= {"ours": partial(epoch, ours), "limit: no augmentation": partial(epoch, plain)}
+    seconds, count = race(work, rounds=5), len(ours.dataset)
+    print(f"{case.dataset}, {case.title}: {count:,} images")
     for name, taken in seconds.items():
-        print(f"  {name:<24}{len(theirs) / taken:>10,.0f} images/s {seconds['torchvision'] / taken:7.1f}x", flush=True)
-
-
-def anonymous_memory() -> int:
-    """Bytes of this process and its children that are not mapped files."""
-    children = "".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
-    status = "".join(Path(f"/proc/{process}/status").read_text() for process in ["self", *children])
-    return 1024 * sum(map(int, re.findall(r"RssAnon:\s*(\d+)", status)))
-
-
-def build(count: int, scratch: Path, unpack: bool) -> None:
-    """Time a cold and a warm start on `count` training images and a tenth as many for `val`."""
-    jpegs = []
-    for pixels in np.random.RandomState(0).randint(256, size=(50, 16, 16, 3), dtype=np.uint8):
-        Image.fromarray(pixels).resize((64, 64)).save(buffer := io.BytesIO(), "JPEG")
-        jpegs.append(buffer.getvalue())
-    with zipfile.ZipFile(archive := scratch / "tiny-imagenet-200.zip", "w") as packed:
-        for i in range(count + count // 10):
-            packed.writestr(f"{'train' if i < count else 'val'}/n{i % 200:08}/images/{i}.JPEG", jpegs[i % 50])
-    del packed
-    if unpack:
-        shutil.unpack_archive(archive, scratch)
-        archive.unlink()
-    levels, finished = [anonymous_memory()], threading.Event()
-
-    def watch() -> None:
-        while not finished.wait(0.1):
-            with contextlib.suppress(OSError):  # a worker has just ended
-                levels.append(anonymous_memory())
-
-    def first_batch() -> float:
-        start = time.perf_counter()
-        next(iter(TinyImageNetDataModule(scratch, download=False).train_dataloader()))
-        return time.perf_counter() - start
-
-    threading.Thread(target=watch, daemon=True).start()
-    before, cold = sum(os.times()[:4]), first_batch()
-    cores = (sum(os.times()[:4]) - before) / cold
-    finished.set()
-    fastest, _, median, _, slowest = sorted(first_batch() for _ in range(5))
-    print(
-        f"{count:,} images, {'unpacked' if unpack else 'zipped'}: built in {cold:.1f} s on {cores:.1f} cores with "
-        f"{(max(levels) - levels[0]) / 1e6:.0f} MB; "
-        f"warm, the first batch takes {median:.2f} s ({fastest:.2f} to {slowest:.2f})",
-        flush=True,
-    )
+        print(f"  {name:<24}{count / taken:>10,.0f} images/s {seconds['torchvision'] / taken:7.1f}x", flush=True)
+    if earlier and case.is_usual:
+        pair = race({"now": work["ours"], "then": partial(epoch, loader(earlier, True))}, rounds=60)
+        print(f"  {pair['then'] / pair['now']:.2f} times as fast as the earlier revision", flush=True)
 
 
 def main() -> None:
-    """Run one of the two benchmarks."""
+    """Measure each case."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data_dir", nargs="?", type=Path, help="holds the three datasets' archives")
+    parser.add_argument("data_dir", type=Path, help="holds the three datasets' archives")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--build", type=int, nargs="+", default=[])
+    parser.add_argument("--against", help="also time the usual augmentations of this git revision")
+    parser.add_argument("--only", default="", help="leave out the cases whose title lacks this")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     describe_machine(args.device)
-    for title, kind, archive, degrees in PIPELINES if args.data_dir else []:
-        with tempfile.TemporaryDirectory() as scratch:
-            shutil.unpack_archive(args.data_dir / archive, scratch)
-            pipeline(title, kind, args.data_dir, scratch, degrees, args.device)
-    for count, unpack in [(count, False) for count in args.build] + [(count, True) for count in args.build[-1:]]:
-        with tempfile.TemporaryDirectory() as scratch:
-            build(count, Path(scratch), unpack)
+    options = {"data_dir": args.data_dir, "val_split": 0, "download": False, "device": args.device}
+    earlier, cases = args.against and package_at(args.against), [case for case in CASES if args.only in case.title]
+    with tempfile.TemporaryDirectory() as scratch:
+        for dataset in {case.dataset for case in cases}:
+            shutil.unpack_archive(args.data_dir / ARCHIVES[dataset], scratch)
+        for case in cases:
+            measure(case, scratch, options, earlier)
 
 
 if __name__ == "__main__":
