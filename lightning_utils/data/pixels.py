@@ -27,6 +27,13 @@ def to_bytes(pixels: Tensor) -> Tensor:
     return pixels if pixels.dtype == torch.uint8 else pixels.mul(255).round_().clamp_(0, 255).byte()
 
 
+def truncated_like(pixels: Tensor, values: Tensor) -> Tensor:
+    """Float `values` that lie within the range of `pixels`, in their dtype. A fraction of a level is dropped."""
+    if pixels.dtype != torch.uint8:
+        return values
+    return torch.from_numpy(values.numpy().astype(np.uint8)) if values.is_cpu else values.byte()  # NumPy is faster
+
+
 def white(pixels: Tensor) -> int:
     """The value of full brightness in the form that `pixels` has."""
     return 255 if pixels.dtype == torch.uint8 else 1

@@ -139,6 +139,8 @@ def _sometimes(function: Callable[[Tensor], Tensor]) -> Callable[..., BatchTrans
 def _solarize(at: Place, threshold: float, p: float) -> BatchTransform:
     if at.form == "float tensor" and threshold > 1:
         raise ValueError(f"RandomSolarize's threshold is {threshold}, but after ToTensor the pixels end at 1.")
+    if not 0 <= threshold <= 255:
+        raise NoBatchForm("its `threshold` is no pixel value")
     return at.computing(Sometimes(colours.solarize, p, at.level(threshold)))
 
 

@@ -8,7 +8,7 @@ from lightning_utils._devices import to_device
 from lightning_utils.data.pixels import white
 from lightning_utils.data.transforms.base import BatchTransform, below
 from lightning_utils.data.transforms.kernels.crops import box_masks, paste
-from lightning_utils.data.transforms.kernels.groups import for_each_image
+from lightning_utils.data.transforms.kernels.groups import for_each_image, parts
 
 
 def soft_labels(labels: Tensor, num_classes: int) -> Tensor:
@@ -44,12 +44,13 @@ class MixUp(Mixing):
     """`MixUp` (Zhang et al., 2018): a weighted mean of the two images."""
 
     def _mix(self, images: Tensor, shares: np.ndarray, generator: Generator) -> tuple[Tensor, np.ndarray]:
-        values, kept = images.float(), for_each_image(shares, images)
-        mixed = torch.empty_like(values)
-        # Two slices spare a rolled copy. `lerp` never leaves the range of its two ends, which attacks insist on.
-        torch.lerp(values[:-1], values[1:], kept[1:], out=mixed[1:])
-        torch.lerp(values[-1:], values[:1], kept[:1], out=mixed[:1])
-        return mixed.div_(white(images)), shares
+        kept = for_each_image(shares, images)
+        mixed = torch.empty_like(images, dtype=torch.float32)
+        for part in parts(images):
+            values = torch.cat([images[part.start - 1][None], images[part]]).float()
+            # `lerp` never leaves the range of its two ends, which attacks insist on.
+            torch.lerp(values[:-1], values[1:], kept[part], out=mixed[part]).div_(white(images))
+        return mixed, shares
 
 
 class CutMix(Mixing):

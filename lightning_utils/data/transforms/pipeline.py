@@ -1,6 +1,7 @@
 """A user's `augment`, ready to make batches."""
 
 import copy
+import itertools
 import zlib
 from collections.abc import Sequence
 
@@ -48,11 +49,16 @@ class Pipeline:
 
     def __call__(self, images: Tensor, rows: np.ndarray, labels: Tensor, draws: np.ndarray) -> tuple[Tensor, Tensor]:
         """Augment `images[rows]`. The `draws` of the first image stand for the seed, the epoch and the batch."""
-        batch: Images = images.index_select(0, to_device(rows, images.device))
-        generator, key = torch.Generator(), draws[0].tobytes()
+        batch: Images
+        key, steps = draws[0].tobytes(), self.steps
+        generators = (torch.Generator().manual_seed(zlib.crc32(key, stream)) for stream in itertools.count())
+        if steps and isinstance(first := steps[0], Crop) and first.is_shift(images):
+            batch, steps = first.shifted(images, rows, next(generators)), steps[1:]
+        else:
+            batch = images.index_select(0, to_device(rows, images.device))
         with torch.no_grad():
-            for stream, step in enumerate(self.steps):
-                batch, labels = run(step, batch, labels, generator.manual_seed(zlib.crc32(key, stream)))
+            for step in steps:
+                batch, labels = run(step, batch, labels, next(generators))
         if isinstance(batch, list):
             sizes = sorted({tuple(image.shape) for image in batch})
             raise ValueError(

@@ -47,9 +47,18 @@ class Crop(PixelTransform):
         top, left = below(generator, (shape[0], 2), places).T
         return {"top": top, "left": left}
 
-    def _render(self, images: Tensor, top: np.ndarray, left: np.ndarray) -> Tensor:
+    def is_shift(self, images: Tensor) -> bool:
+        """Whether it is the commonest crop, which has a kernel of its own."""
         is_plain = self.mode == "constant" and not any(self.fill) and self.size == images.shape[2:]
-        if is_plain and len(set(self.padding)) == 1 and self.padding[0] <= _LARGEST_SHIFT:
+        return is_plain and len(set(self.padding)) == 1 and self.padding[0] <= _LARGEST_SHIFT
+
+    def shifted(self, images: Tensor, rows: np.ndarray, generator: Generator) -> Tensor:
+        """That crop of `images[rows]`, which are not copied first."""
+        drawn = self._draw(torch.Size([len(rows), *images.shape[1:]]), generator)
+        return shift(images, rows, self.padding[0], **drawn)
+
+    def _render(self, images: Tensor, top: np.ndarray, left: np.ndarray) -> Tensor:
+        if self.is_shift(images):
             return shift(images, np.arange(len(images)), self.padding[0], top, left)
         return crop(images, self._axes(images.shape), top, left, self.size, self.fill)
 

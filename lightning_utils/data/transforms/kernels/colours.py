@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_utils._devices import to_device
-from lightning_utils.data.pixels import to_float, white
-from lightning_utils.data.transforms.kernels.crops import crop, padded_axis
+from lightning_utils.data.pixels import to_float, truncated_like, white
+from lightning_utils.data.transforms.kernels.crops import crop, padded_axis, paste
 from lightning_utils.data.transforms.kernels.groups import for_each_image
 from lightning_utils.data.transforms.kernels.warps import rounded_like
 
@@ -19,7 +19,7 @@ def _blend(images: Tensor, plain: Tensor | None, factors: np.ndarray) -> Tensor:
     blended = images.float() * for_each_image(factors, images)
     if plain is not None:
         blended.addcmul_(plain, for_each_image(1 - factors, images))
-    return blended.clamp_(0, white(images)).to(images.dtype)
+    return truncated_like(images, blended.clamp_(0, white(images)))
 
 
 def _luminance(images: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def sharpness(images: Tensor, factors: np.ndarray) -> Tensor:
     smooth = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).add_(inner, alpha=4).div_(13)
     smooth = smooth.round_() if images.dtype == torch.uint8 else smooth
     inner.addcmul_(smooth.sub_(inner), for_each_image(1 - factors, images))
-    return values.clamp_(0, white(images)).to(images.dtype)
+    return truncated_like(images, values.clamp_(0, white(images)))
 
 
 def hue(images: Tensor, turns: np.ndarray) -> Tensor:
@@ -73,7 +73,7 @@ def hue(images: Tensor, turns: np.ndarray) -> Tensor:
     place = sixths + phases
     place.sub_(place.div(6).floor_(), alpha=6)
     turned = value - place.minimum(4 - place).clamp_(0, 1).mul_(chroma)
-    return turned.mul_(255.999).byte() if images.dtype == torch.uint8 else turned
+    return truncated_like(images, turned.mul_(255.999)) if images.dtype == torch.uint8 else turned
 
 
 def posterize(images: Tensor, bits: np.ndarray) -> Tensor:
@@ -88,8 +88,9 @@ def posterize(images: Tensor, bits: np.ndarray) -> Tensor:
 def solarize(images: Tensor, thresholds: np.ndarray) -> Tensor:
     """Invert the values from the threshold upwards, which is given in [0, 1]."""
     if images.dtype == torch.uint8:
-        thresholds = np.ceil(255 * thresholds - 1e-3)
-    return torch.where(images >= for_each_image(thresholds, images), white(images) - images, images)
+        limits = for_each_image(np.ceil(255 * thresholds - 1e-3), images, np.uint8)
+        return paste(images, images >= limits, ~images)
+    return torch.where(images >= for_each_image(thresholds, images), 1 - images, images)
 
 
 def autocontrast(images: Tensor) -> Tensor:
@@ -98,7 +99,7 @@ def autocontrast(images: Tensor) -> Tensor:
     low, high = values.amin((2, 3), keepdim=True), values.amax((2, 3), keepdim=True)
     is_even = low == high
     steps = (high - low).mul_(1 / white(images)).masked_fill_(is_even, 1)
-    return (values - low.masked_fill_(is_even, 0)).div_(steps).clamp_(0, white(images)).to(images.dtype)
+    return truncated_like(images, (values - low.masked_fill_(is_even, 0)).div_(steps).clamp_(0, white(images)))
 
 
 def blur(images: Tensor, sigmas: np.ndarray, taps: Sequence[int]) -> Tensor:

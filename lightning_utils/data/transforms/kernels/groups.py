@@ -8,11 +8,18 @@ from torch import Tensor
 from lightning_utils._devices import to_device
 
 Operation = Callable[[Tensor, np.ndarray], Tensor]  # from images, and a row of parameters for each
+_FLOATS_IN_CACHE = 3 * 2**16
 
 
 def for_each_image(values: np.ndarray, images: Tensor, dtype: type = np.float32) -> Tensor:
     """`values` in the shape `(N, 1, 1, 1)`, on the device of `images`."""
     return to_device(values.astype(dtype), images.device).view(-1, 1, 1, 1)
+
+
+def parts(images: Tensor) -> list[slice]:
+    """Stretches of the batch to work on in turn, so that their floats stay in a CPU's cache."""
+    count = max(_FLOATS_IN_CACHE // images[0].numel(), 1) if images.is_cpu else len(images)
+    return [slice(start, start + count) for start in range(0, len(images), count)]
 
 
 def by_group(
