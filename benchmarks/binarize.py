@@ -1,6 +1,6 @@
 """What each quantizer adds to a training step, beside a literal loop, brevitas's layers and torchao's PARQ.
 
-python benchmarks/binarize.py [--device cuda] [--rounds 20] [--against REVISION]
+python benchmarks/binarize.py [--device cuda] [--rounds 20] [--against REVISION] [--only WORD]
 """
 
 import argparse
@@ -166,13 +166,15 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--against", help="also time the default quantizer of this git revision")
+    parser.add_argument("--only", default="", help="leave out the contestants whose name lacks this")
     args = parser.parse_args()
     describe_machine(args.device)
     size = 256 if args.device == "cuda" else 32
     batch = torch.rand(size, 3, 32, 32, device=args.device), torch.randint(10, (size,), device=args.device)
     earlier = args.against and package_at(args.against).BinarizeWeights
     for title, cifar_stem in (("stock resnet18", False), ("CIFAR stem", True)):
-        model = InTurns(contestants(resnet18(cifar_stem), earlier))
+        everyone = contestants(resnet18(cifar_stem), earlier)
+        model = InTurns({name: each for name, each in everyone.items() if args.only in name or name == "plain"})
         loader = torch.utils.data.DataLoader([batch] * (args.rounds + 2), batch_size=None)
         quiet_trainer(accelerator=args.device, max_epochs=1).fit(model, loader)
         times = {name: steps[2:] for name, steps in model.times.items()}

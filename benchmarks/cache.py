@@ -5,6 +5,7 @@ python benchmarks/cache.py --photos 2000 20000      a folder of photographs of 5
 """
 
 import argparse
+import contextlib
 import io
 import multiprocessing
 import os
@@ -57,8 +58,12 @@ def photos(count: int, folder: Path) -> Callable:
 
 
 def anonymous_memory() -> int:
-    """The bytes of this process that are not mapped files."""
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    """The bytes of this process and its workers that are not mapped files. What they share counts once."""
+    total = 0
+    for pid in (os.getpid(), *(worker.pid for worker in multiprocessing.active_children())):
+        with contextlib.suppress(OSError, TypeError):  # it has just ended
+            total += int(re.search(r"Pss_Anon:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1])
+    return 1024 * total
 
 
 def measure(title: str, make: Callable) -> None:

@@ -1,13 +1,8 @@
-"""Decode many image files on all cores, in bounded memory.
-
-Threads do the work, so that whatever the user has set in Pillow, or plugged into it, applies.
-"""
+"""Decode many image files on all cores, in bounded memory."""
 
 import io
-import os
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from math import prod
 
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -15,9 +10,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.sources.decoding import Decoding, Remarks, WrongSize, open_image, readable_formats
 from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged, is_image
+from lightning_utils.data.sources.parallel import map_on_all_cores
 
 _CHUNK_BYTES = 2**21
-_MOST_THREADS = 16  # beyond which the one that reads the files cannot keep the others busy
+_MANY = 1000  # images
+Encoded = tuple[str, str, bytes]  # a file's name, its place for messages, and its content
 
 
 def images_among(files: Files, names: Sequence[str]) -> set[str]:
@@ -55,30 +52,31 @@ def decode_files(
     rows_of: dict[str, list[int]] = {}
     for row, name in enumerate(names):
         rows_of.setdefault(name, []).append(row)
-    formats, remarks = readable_formats(), Remarks()
-
-    def decode(chunk: dict[str, bytes]) -> tuple[dict[str, bytes], Remarks]:
-        noticed = Remarks()
-        images = {name: _decoded(data, files.where(name), decoding, formats, noticed) for name, data in chunk.items()}
-        return images, noticed
-
-    def collect(future: Future) -> Iterator[tuple[int, bytes]]:
-        images, noticed = future.result()
-        remarks.merge(noticed)
-        return ((row, pixels) for name, pixels in images.items() for row in rows_of[name])
-
-    cores = min(
-        _MOST_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    decoder, remarks = _Decoder(decoding, readable_formats()), Remarks()
+    chunks = _chunks(
+        ((name, files.where(name), data) for name, data in files.read_many(list(rows_of))), prod(decoding.dims)
     )
-    with ThreadPoolExecutor(cores) as threads:
-        pending: deque[Future] = deque()
-        for chunk in _chunks(files.read_many(list(rows_of)), prod(decoding.dims)):
-            pending.append(threads.submit(decode, chunk))
-            if len(pending) > 2 * cores:
-                yield from collect(pending.popleft())
-        while pending:
-            yield from collect(pending.popleft())
+    for result in map_on_all_cores(decoder, chunks, many=len(rows_of) >= _MANY):
+        if isinstance(result, ValueError):
+            raise result
+        remarks.merge(result[1])
+        yield from ((row, pixels) for name, pixels in result[0].items() for row in rows_of[name])
     notices += remarks.notices()
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    decoding: Decoding
+    formats: list[str]
+
+    def __call__(self, chunk: list[Encoded]) -> tuple[dict[str, bytes], Remarks] | ValueError:
+        remarks = Remarks()
+        try:
+            return {
+                name: _decoded(data, where, self.decoding, self.formats, remarks) for name, where, data in chunk
+            }, remarks
+        except ValueError as error:  # as a result, or a worker would put its traceback into the message
+            return error
 
 
 def _decoded(data: bytes, where: str, decoding: Decoding, formats: list[str], remarks: Remarks) -> bytes:
@@ -94,14 +92,14 @@ def _decoded(data: bytes, where: str, decoding: Decoding, formats: list[str], re
         raise damaged(where, str(error) or type(error).__name__, data[:512]) from error
 
 
-def _chunks(contents: Iterator[tuple[str, bytes]], decoded_size: int) -> Iterator[dict[str, bytes]]:
-    chunk: dict[str, bytes] = {}
+def _chunks(files: Iterator[Encoded], decoded_size: int) -> Iterator[list[Encoded]]:
+    chunk: list[Encoded] = []
     size = 0
-    for name, data in contents:
-        chunk[name] = data
-        size += len(data) + decoded_size
+    for file in files:
+        chunk.append(file)
+        size += len(file[2]) + decoded_size
         if size >= _CHUNK_BYTES:
             yield chunk
-            chunk, size = {}, 0
+            chunk, size = [], 0
     if chunk:
         yield chunk

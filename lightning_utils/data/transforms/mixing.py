@@ -5,10 +5,12 @@ import torch
 from torch import Generator, Tensor
 
 from lightning_utils._devices import to_device
-from lightning_utils.data.pixels import white
+from lightning_utils.data.pixels import to_float
 from lightning_utils.data.transforms.base import BatchTransform, below
 from lightning_utils.data.transforms.kernels.crops import box_masks, paste
-from lightning_utils.data.transforms.kernels.groups import for_each_image, parts
+from lightning_utils.data.transforms.kernels.groups import for_each_image
+
+_AT_A_TIME = 8
 
 
 def soft_labels(labels: Tensor, num_classes: int) -> Tensor:
@@ -44,13 +46,27 @@ class MixUp(Mixing):
     """`MixUp` (Zhang et al., 2018): a weighted mean of the two images."""
 
     def _mix(self, images: Tensor, shares: np.ndarray, generator: Generator) -> tuple[Tensor, np.ndarray]:
-        kept = for_each_image(shares, images)
-        mixed = torch.empty_like(images, dtype=torch.float32)
-        for part in parts(images):
-            values = torch.cat([images[part.start - 1][None], images[part]]).float()
-            # `lerp` never leaves the range of its two ends, which attacks insist on.
-            torch.lerp(values[:-1], values[1:], kept[part], out=mixed[part]).div_(white(images))
-        return mixed, shares
+        if images.is_cpu and images.dtype == torch.uint8:
+            return torch.from_numpy(_mixed_bytes(images.numpy(), shares)), shares
+        images = to_float(images)  # `lerp` never leaves the range of its two ends, which attacks insist on
+        return images.roll(1, 0).lerp_(images, for_each_image(shares, images)), shares
+
+
+def _mixed_bytes(images: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Mix and scale in one pass: a few images at a time, as the product with a matrix of two diagonals."""
+    count, rows, places = len(images), images.reshape(len(images), -1), np.arange(len(images))
+    weights = np.zeros((count, _AT_A_TIME + 1), np.float32)
+    scale = (1 - 2**-22) / 255  # so that rounding cannot take white above 1
+    weights[places, places % _AT_A_TIME], weights[places, places % _AT_A_TIME + 1] = (
+        (1 - shares) * scale,
+        shares * scale,
+    )
+    mixed, values = np.empty(rows.shape, np.float32), np.zeros((_AT_A_TIME + 1, rows.shape[1]), np.float32)
+    for start in range(0, count, _AT_A_TIME):
+        part = slice(start, start + _AT_A_TIME)
+        values[0], values[1 : len(rows[part]) + 1] = rows[start - 1], rows[part]
+        np.matmul(weights[part], values, out=mixed[part])
+    return mixed.reshape(images.shape)
 
 
 class CutMix(Mixing):

@@ -13,7 +13,7 @@ from lightning_utils.data.pixels import truncated_like
 from lightning_utils.data.transforms.kernels.crops import colour_like
 from lightning_utils.data.transforms.kernels.groups import parts
 
-# Beyond this side, a CPU resizes faster image by image, in `uint8` and within its cache.
+# Matrix products grow with the cube of the side. Beyond this one, resizing image by image is faster.
 _LARGEST_AS_A_BATCH = 96
 
 
@@ -50,7 +50,7 @@ def warp(images: Tensor, maps: np.ndarray, mode: str = "nearest", fill: Sequence
     if mode == "nearest":
         # Whatever falls outside is clamped onto a border of that colour.
         source = column.round_().clamp_(-1, width).add_(row.round_().clamp_(-1, height), alpha=width + 2)
-        return _looked_up(images, colour, source.add_(width + 3).long().view(count, 1, -1))
+        return _looked_up(images, colour, source.view(count, 1, -1))
     grid = torch.stack([(2 * column + 1) / width - 1, (2 * row + 1) / height - 1], 3)
     warped = functional.grid_sample(images.float(), grid, mode, align_corners=False)
     if fill is not None:  # torchvision fades the edge into the colour by how much of each pixel lies inside
@@ -59,9 +59,15 @@ def warp(images: Tensor, maps: np.ndarray, mode: str = "nearest", fill: Sequence
     return rounded_like(images, warped)
 
 
-def _looked_up(images: Tensor, colour: Tensor, index: Tensor) -> Tensor:
-    """The pixels at the flat `index` of each image, once it has a border of `colour`."""
+def _looked_up(images: Tensor, colour: Tensor, source: Tensor) -> Tensor:
+    """The pixels at `source`, a flat place in each image once that has a border of `colour`."""
     count, channels, height, width = images.shape
+    if source.is_cpu:  # in one pass
+        index = torch.from_numpy(
+            np.add(source.numpy(), width + 3, out=np.empty(source.shape, np.int64), casting="unsafe")
+        )
+    else:
+        index = source.add_(width + 3).long()
     bordered = colour.expand(count, channels, height + 2, width + 2).contiguous()
     bordered[:, :, 1:-1, 1:-1] = images
     return bordered.flatten(2).gather(2, index.expand(-1, channels, -1)).view(images.shape)
@@ -80,42 +86,31 @@ def resized_crop(
     antialias: bool,
 ) -> Tensor:
     """Resize a box of each image to `size`. `boxes` has the tops, the lefts, the heights and the widths."""
-    if images.is_cpu and max(*images.shape[2:], *size) > _LARGEST_AS_A_BATCH:
+    if max(*images.shape[2:], *size) > _LARGEST_AS_A_BATCH:
         windows = (
             images[i : i + 1, :, y : y + h, x : x + w] for i, (y, x, h, w) in enumerate(zip(*boxes, strict=True))
         )
         return torch.cat([resize(window, size, mode, antialias) for window in windows])
-    return torch.cat(
-        [_resized(images[part], [x[part] for x in boxes], size, mode, antialias) for part in parts(images)]
-    )
-
-
-def _resized(images: Tensor, boxes: Sequence[np.ndarray], size: Sequence[int], mode: str, antialias: bool) -> Tensor:
-    top, left, height, width = boxes
-    columns = images.flatten(1, 2).mT.to(torch.float32, memory_format=torch.contiguous_format)[:, None]
-    narrowed = _resize_rows(columns, left, width, size[1], mode, antialias)[:, 0].mT.unflatten(1, images.shape[1:3])
-    if images.dtype == torch.uint8 and mode == "bicubic":
-        narrowed.clamp_(0, 255)  # as Pillow and torchvision do between the two axes
-    return rounded_like(images, _resize_rows(narrowed, top, height, size[0], mode, antialias))
-
-
-def _resize_rows(
-    images: Tensor, start: np.ndarray, extent: np.ndarray, size: int, mode: str, antialias: bool
-) -> Tensor:
-    """Make `size` rows out of each image's `extent` rows from `start`. Each is a weighted sum of a few."""
-    count, channels, height, width = images.shape
-    rows, weights = (table[extent - 1][:, None] for table in _taps(height, size, mode, antialias))
-    firsts = np.arange(count * channels).reshape(count, channels) * height + start[:, None]
-    rows, weights = (
-        to_device(each.reshape(count * channels * size, -1), images.device)
-        for each in (firsts[..., None] + rows, weights.repeat(channels, 1))
-    )
-    every_row = images.contiguous().view(-1, width)
-    if images.is_cpu:  # the same in one pass
-        sums = functional.embedding_bag(rows, every_row, mode="sum", per_sample_weights=weights)
-    else:
-        sums = (every_row[rows] * weights[..., None]).sum(1)
-    return sums.view(count, channels, size, width)
+    # Resizing is linear along each axis, so that it is two products with a matrix of weights for each image.
+    (top, left, height, width), (count, channels, rows, columns) = boxes, images.shape
+    across, down = _weights(columns, size[1], mode, antialias), _weights(rows, size[0], mode, antialias)
+    is_clipped = images.dtype == torch.uint8 and mode == "bicubic"  # between the axes too, as in Pillow and torchvision
+    if not images.is_cpu:
+        narrowed = images.float() @ to_device(across[width - 1, left], images.device)[:, None]
+        narrowed = narrowed.clamp_(0, 255) if is_clipped else narrowed
+        return rounded_like(images, to_device(down[height - 1, top], images.device).mT[:, None] @ narrowed)
+    # NumPy's products of small matrices are faster than torch's.
+    resized = np.empty((count, channels, *size), images.numpy().dtype)
+    for part in parts(images):
+        lines = images.numpy()[part].astype(np.float32, copy=False).reshape(-1, channels * rows, columns)
+        narrow = (lines @ across[width[part] - 1, left[part]]).reshape(-1, channels, rows, size[1])
+        values = down[height[part] - 1, top[part]].swapaxes(1, 2)[:, None] @ (
+            narrow.clip(0, 255) if is_clipped else narrow
+        )
+        if images.dtype == torch.uint8:
+            np.rint(values.clip(0, 255) if is_clipped else values, out=values)
+        resized[part] = values
+    return torch.from_numpy(resized)
 
 
 def resize(images: Tensor, size: Sequence[int], mode: str, antialias: bool) -> Tensor:
@@ -127,12 +122,10 @@ def resize(images: Tensor, size: Sequence[int], mode: str, antialias: bool) -> T
 
 
 @lru_cache(maxsize=8)
-def _taps(length: int, size: int, mode: str, antialias: bool) -> tuple[np.ndarray, np.ndarray]:
-    """At `[extent - 1]`: the rows that each of `size` new ones is made of, and their weights, as torch resizes."""
-    weights = np.zeros((length, size, length), np.float32)
+def _weights(length: int, size: int, mode: str, antialias: bool) -> np.ndarray:
+    """At `[extent - 1, start]`, the `length` x `size` matrix that resizes that stretch of an axis to `size`."""
+    table = np.zeros((length, 2 * length, size), np.float32)
     for extent in range(1, length + 1):
         impulses = torch.eye(extent, dtype=torch.float32, device="cpu")[None, None]
-        weights[extent - 1, :, :extent] = resize(impulses, (size, extent), mode, antialias)[0, 0].numpy()
-    rows = np.argsort(weights == 0, 2, kind="stable")[..., : np.count_nonzero(weights, 2).max()]
-    weights = np.take_along_axis(weights, rows, 2)
-    return np.where(weights, rows, 0).reshape(length, -1), weights.reshape(length, -1)
+        table[extent - 1, length : length + extent] = resize(impulses, (extent, size), mode, antialias)[0, 0].numpy()
+    return np.lib.stride_tricks.sliding_window_view(table, length, 1)[:, ::-1].swapaxes(2, 3)
