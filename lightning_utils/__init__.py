@@ -1,8 +1,10 @@
 """DataModules, binary-weight training, metrics, checkpoints and attacks for PyTorch Lightning."""
 
+from lightning_utils import objectives  # noqa: F401
 from lightning_utils.callbacks import (
     AdversarialEvaluation,
     BinarizeWeights,
+    ConfusionReport,
     TeeOutput,
     TemplateCheckpoint,
     WeightStatistics,
@@ -34,6 +36,7 @@ __all__ = [
     "CheckpointPath",
     "ConfusionPrecision",
     "ConfusionRecall",
+    "ConfusionReport",
     "DatasetDataModule",
     "DigitsDataModule",
     "ETH80DataModule",

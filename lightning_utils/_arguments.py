@@ -21,3 +21,14 @@ def real_number(name: str, value: object, maximum: float = math.inf) -> float:
         allowed = "finite and not negative" if maximum == math.inf else f"between 0 and {maximum:g}"
         raise ValueError(f"`{name}` must be {allowed}, got {value}.")
     return float(value)
+
+
+def number_or_fraction(name: str, value: object) -> float:
+    """The same for a budget, which may also be text such as "8/255"."""
+    if isinstance(value, str):
+        numerator, _, denominator = value.partition("/")
+        try:
+            value = float(numerator) / float(denominator if "/" in value else 1)
+        except (ValueError, ZeroDivisionError):
+            raise ValueError(f"`{name}` must be a number, or a fraction such as 8/255, got {value!r}.") from None
+    return real_number(name, value)

@@ -1,6 +1,6 @@
 """What a batch holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -33,3 +33,27 @@ def images_and_labels(batch: Any, user: str) -> tuple[Tensor, Tensor]:
             f"and one of {_LABEL_KEYS}, got a {type(batch).__name__} without them."
         )
     return pair[0], pair[1]
+
+
+def images_of(batch: Any) -> Tensor:
+    """The images of a batch of any usual form, with or without labels."""
+    if isinstance(batch, Mapping):
+        return next((batch[key] for key in _IMAGE_KEYS if key in batch), batch)  # type: ignore[return-value]
+    return batch if isinstance(batch, Tensor) else batch[0]
+
+
+def scores_over_views(score: Callable[[Tensor], Tensor], batch: Any, images: Tensor) -> tuple[Tensor, int]:
+    """The scores of `images` and 1 or, if `batch` has several views of each image, their sum and how many there are."""
+    if not isinstance(batch, CropBatch):
+        return score(images), 1
+    return score(batch[0].flatten(0, 1)).unflatten(0, batch[0].shape[:2]).sum(1), batch[0].shape[1]
+
+
+def class_names_of(*sources: object, count: int) -> list[str]:
+    """The names that the first of these DataModules or datasets has for `count` classes, or else their numbers."""
+    for source in sources:
+        for attribute in ("class_names", "classes"):
+            names = getattr(source, attribute, None)
+            if isinstance(names, list | tuple) and len(names) == count:
+                return [str(name) for name in names]
+    return [str(label) for label in range(count)]

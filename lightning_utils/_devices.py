@@ -1,5 +1,9 @@
 """What differs between the CPU and other devices."""
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +11,7 @@ from torch import Tensor
 
 def is_on_cpu(tensor: Tensor) -> bool:
     """Whether to use a form that is tuned for the CPU. What `torch.fx` traces has no device, and gets that form."""
-    return not isinstance(tensor, Tensor) or tensor.is_cpu
+    return tensor.is_cpu if isinstance(tensor, Tensor) else True
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -16,3 +20,16 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     if device.type in ("cpu", "mps"):  # Apple's GPU might read the array after it has been freed
         return tensor.to(device)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch on the CPU and on `device` inside the block, and put those, NumPy's and Python's generators back."""
+    on_cpu, states = device.type == "cpu", (np.random.get_state(), random.getstate())
+    with torch.random.fork_rng([] if on_cpu else [device], device_type="cuda" if on_cpu else device.type):
+        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(states[0])
+            random.setstate(states[1])

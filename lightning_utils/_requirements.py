@@ -1,6 +1,7 @@
 """What a feature needs from its surroundings, with a remedy when that is missing."""
 
 import importlib
+import sys
 from types import ModuleType
 
 MIXED_IMPORTS = (
@@ -24,5 +25,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 def refuse_mixed_imports(plugin: object, trainer: object) -> None:
     """Stop a `pytorch_lightning` Trainer, which would accept our plugins and then misuse them."""
-    if any(cls.__module__.startswith("pytorch_lightning.") for cls in type(trainer).__mro__):
+    if isinstance(trainer, getattr(sys.modules.get("pytorch_lightning"), "Trainer", ())):
         raise TypeError(f"{type(plugin).__name__} was given to a `pytorch_lightning` Trainer. {MIXED_IMPORTS}")

@@ -18,10 +18,11 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR
 from torchmetrics import MetricCollection
 
 from lightning_utils._arguments import real_number, whole_number
-from lightning_utils._batches import CropBatch
+from lightning_utils._batches import CropBatch, images_of, scores_over_views
 from lightning_utils._checks import PendingChecks
 from lightning_utils._loop import batches_done
 from lightning_utils._progress import run_progress
+from lightning_utils._scores import scores_of
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.binary.bop import ModelParameters
@@ -30,6 +31,7 @@ from lightning_utils.metrics.counts import checked_labels
 from lightning_utils.metrics.loss import MeanLoss
 from lightning_utils.metrics.topk import TopKAccuracy
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
+from lightning_utils.objectives import Objective
 from lightning_utils.schedules import Schedule
 
 _NEVER = 2**62  # epochs
@@ -40,19 +42,38 @@ def _not_to_save(frame: Any) -> list[str]:
     """The arguments that would make a checkpoint unloadable: live objects, and what a subclass does not take."""
     levels = collect_init_args(frame, [], classes=(ImageClassifier,))
     ours, given = levels[0], levels[-1]
-    objects = ["net", "optimizer", "lr_scheduler", "attack"]
+    objects = ["net", "optimizer", "lr_scheduler", "attack", "objective"]
     passed_on = {id(ours[name]) for name in objects if ours[name] is not None}
-    live = [k for k, v in given.items() if isinstance(v, nn.Module | Attack | Schedule) or id(v) in passed_on]
+    live = [
+        k for k, v in given.items() if isinstance(v, nn.Module | Attack | Schedule | Objective) or id(v) in passed_on
+    ]
     return [*objects, *live, *(name for level in levels for name in level if name not in given)]
 
 
+def _lacks_its_length(make: Callable) -> bool:
+    """Whether a scheduler takes `total_steps` or `epochs`, as OneCycleLR does, and has been given neither."""
+    defaults = {name: parameter.default for name, parameter in inspect.signature(make).parameters.items()}
+    options = defaults | getattr(make, "keywords", {})  # the command line's partial has no signature of its own
+    return all(options.get(name, 0) is None for name in ("total_steps", "epochs"))
+
+
+def _check_objective(objective: object, label_smoothing: float, warms_nothing_up: bool) -> None:
+    if not callable(objective) or isinstance(objective, type):
+        raise TypeError(f"`objective` must be a callable (model, images, labels) -> loss, got {objective!r}.")
+    if label_smoothing:
+        raise ValueError("`label_smoothing` is for the cross-entropy, which `objective` replaces. Leave one out.")
+    if warms_nothing_up:
+        raise ValueError("`attack_warmup_epochs` is for the classifier's own `attack`, and not for an objective's.")
+
+
 class ImageClassifier(LightningModule):
-    """Train `net` by cross-entropy, and log `train_loss` and the `val_` and `test_` `loss`, `top1` and `top5`.
+    """Train `net`, and log `train_loss` and the `val_` and `test_` `loss`, `top1` and `top5`.
 
     `forward` normalizes, so that inputs and attack budgets are in pixel units.
 
     Args:
-        net: A network from images to scores.
+        net: A network from images to scores. It may return them as `logits` of a mapping or an object, or first in a
+            tuple.
         num_classes: The number of scores.
         mean: Each channel's mean. Leave it out, with `std`, if the images come normalized.
         std: Each channel's standard deviation.
@@ -66,9 +87,11 @@ class ImageClassifier(LightningModule):
         attack_warmup_epochs: Raise the attack's budget linearly from zero over this many epochs.
         binary_group: Give the binary weights an optimizer group with these options, such as `{"weight_decay": 0.0}`.
             The options that it leaves out are the optimizer's.
+        objective: What training minimizes in place of the cross-entropy: `Distillation`, `TRADES`, or any callable
+            `(model, images, labels) -> loss`. Validation and test report the cross-entropy all the same.
     """
 
-    _binary_group: dict[str, Any] | None = None  # also for a module that 0.1 pickled
+    __jit_unused_properties__ = [*LightningModule.__jit_unused_properties__, "_pending_checks"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -84,6 +107,7 @@ class ImageClassifier(LightningModule):
         attack: Attack | Callable | None = None,
         attack_warmup_epochs: float = 0.0,
         binary_group: dict[str, Any] | None = None,
+        objective: Objective | Callable | None = None,
     ) -> None:
         super().__init__()
         if (mean is None) != (std is None):
@@ -92,6 +116,8 @@ class ImageClassifier(LightningModule):
             raise TypeError("`optimizer` must make an optimizer, as `functools.partial(torch.optim.SGD, lr=0.1)` does.")
         if lr_interval not in (None, "step", "epoch"):
             raise ValueError(f'`lr_interval` must be "step" or "epoch", got {lr_interval!r}.')
+        if objective is not None:
+            _check_objective(objective, label_smoothing, bool(attack_warmup_epochs) and attack is None)
         self.normalize: nn.Module = nn.Identity()
         if mean is not None and std is not None:
             if normalizes(net):
@@ -105,7 +131,7 @@ class ImageClassifier(LightningModule):
         self.num_classes = num_classes = whole_number("num_classes", num_classes)
         self.label_smoothing = label_smoothing = real_number("label_smoothing", label_smoothing, 1)
         self.attack_warmup_epochs = attack_warmup_epochs = real_number("attack_warmup_epochs", attack_warmup_epochs)
-        self.attack = attack
+        self.attack, self.objective = attack, objective
         if binary_group is not None:
             binary_group = {name: x.tolist() if isinstance(x, np.generic) else x for name, x in binary_group.items()}
         self._binary_group = binary_group
@@ -120,10 +146,26 @@ class ImageClassifier(LightningModule):
         self.val_loss, self.test_loss = MeanLoss(), MeanLoss()
         self._range_checked = False
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.net(self.normalize(images))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in ("_binary_group", "objective"):  # which a module that 0.1 pickled lacks
+            setattr(self, name, getattr(self, name, None))
 
-    def _scores(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.net(self.normalize(images))
+        if not torch.jit.is_scripting():
+            return scores_of(output)
+        # A script compiles only the branch for the type that the network has.
+        elif isinstance(output, Tensor):
+            return output
+        elif isinstance(output, dict):
+            return output["logits"]
+        elif hasattr(output, "logits"):
+            return output.logits
+        else:
+            return output[0]
+
+    def _check_range(self, images: Tensor) -> None:
         # Our DataModules refuse to normalize twice. Of other data, the first batch tells.
         if not self._range_checked and isinstance(self.normalize, NormalizeByChannelMeanStd):
             self._range_checked = True
@@ -132,7 +174,10 @@ class ImageClassifier(LightningModule):
                     f"The images reach {images.amin():.2f}, as if they were normalized already, and ImageClassifier "
                     "would normalize them twice. If so, leave out its `mean` and `std`."
                 )
-        scores = self(images)
+
+    def _scores(self, images: Tensor) -> Tensor:
+        self._check_range(images)
+        scores = scores_of(self(images))
         if scores.shape[1:] != (self.num_classes,):
             raise ValueError(
                 f"`net` gives scores of shape {tuple(scores.shape)}, but `num_classes` is {self.num_classes}."
@@ -153,11 +198,22 @@ class ImageClassifier(LightningModule):
             fraction = epochs / self.attack_warmup_epochs if self.attack_warmup_epochs else 1.0
             with self._pending_checks.collecting():
                 images = run_attack(weakened(self.attack, fraction), self, images, labels)
-        loss = functional.cross_entropy(self._scores(images), labels, label_smoothing=self.label_smoothing)
+        loss = self._training_loss(images, labels)
         # For the bar, Lightning would wait for the device at every step, even if there is no bar.
         self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(images))
         if not loss.is_cpu and self._trainer is not None:
             self._read_from_device(loss, batch_idx)
+        return loss
+
+    def _training_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        if self.objective is None:
+            return functional.cross_entropy(self._scores(images), labels, label_smoothing=self.label_smoothing)
+        self._check_range(images)
+        with self._pending_checks.collecting():
+            loss = self.objective(self, images, labels)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(f"`objective` must return the batch's loss as a tensor of one number, got {got}.")
         return loss
 
     def _read_from_device(self, loss: Tensor, batch_idx: int) -> None:
@@ -205,9 +261,7 @@ class ImageClassifier(LightningModule):
 
     def predict_step(self, batch: Tensor | Sequence[Tensor], batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Return the scores (logits) of the images. Those of an image's crops are summed."""
-        if isinstance(batch, CropBatch):
-            return self(batch[0].flatten(0, 1)).unflatten(0, batch[0].shape[:2]).sum(1)
-        return self(batch if isinstance(batch, Tensor) else batch[0])
+        return scores_over_views(self, batch, images_of(batch))[0]
 
     def configure_optimizers(self) -> Any:
         optimizer, make = self._optimizer(), self._lr_scheduler
@@ -216,14 +270,7 @@ class ImageClassifier(LightningModule):
         if isinstance(make, Schedule):
             spanning = LambdaLR(optimizer, partial(self._next_factor, make))
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": spanning, "interval": "step"}}
-        parameters = inspect.signature(make).parameters
-        unset = [name for name in ("total_steps", "epochs") if name in parameters and parameters[name].default is None]
-        try:
-            scheduler = make(optimizer, **({"total_steps": self._total_steps()} if len(unset) == 2 else {}))
-        except ValueError as error:
-            if "total_steps" not in str(error):
-                raise
-            raise ValueError(f"{error}. CosineSchedule and TriangleSchedule span the run without that.") from error
+        scheduler = make(optimizer, **({"total_steps": self._total_steps()} if _lacks_its_length(make) else {}))
         interval = self._lr_interval or ("step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch")
         config: dict[str, Any] = {"scheduler": scheduler, "interval": interval}
         if isinstance(scheduler, ReduceLROnPlateau):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import lightning_utils as lu
-from lightning_utils.attacks import FGSM, AdvertorchAttack
+from lightning_utils.attacks import FGSM, AdvertorchAttack, AutoAttack
 from lightning_utils.binary import accelerate
 from tests.helpers import python
 
@@ -31,7 +31,7 @@ import lightning_utils as lu
 lu.attacks, lu.binary, lu.callbacks, lu.checkpoints, lu.data, lu.functional, lu.metrics, lu.models, lu.schedules
 assert state() == before
 new = {name.partition(".")[0] for name in set(sys.modules) - loaded}
-assert not new & {"numba", "llvmlite", "sklearn", "advertorch", "pooch", "jsonargparse"}, new
+assert not new & {"numba", "llvmlite", "sklearn", "advertorch", "pyautoattack", "pooch", "jsonargparse"}, new
 """)
     assert result.returncode == 0, result.stderr
 
@@ -42,6 +42,7 @@ assert not new & {"numba", "llvmlite", "sklearn", "advertorch", "pooch", "jsonar
         ("sklearn", "demo", lambda: lu.DigitsDataModule().setup()),
         ("numba", "fast", lambda: accelerate(nn.Linear(2, 2), torch.ones(1, 2))),
         ("advertorch", "advertorch", lambda: AdvertorchAttack("LinfPGDAttack")),
+        ("pyautoattack", "autoattack", lambda: AutoAttack(0.1)),
     ],
 )
 def test_a_missing_extra_gives_its_install_command(package, extra, use, monkeypatch):
@@ -67,6 +68,7 @@ def test_mixed_imports_are_named():
         lu.AdversarialEvaluation(FGSM()),
         lu.WeightStatistics(),
         lu.TeeOutput(),
+        lu.ConfusionReport(),
     ]
     cases = [([callback], {"train_dataloaders": [0]}) for callback in callbacks]
     cases += [([], {name: lu.DigitsDataModule()}) for name in ("datamodule", "train_dataloaders")]

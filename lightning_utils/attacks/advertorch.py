@@ -10,8 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_utils._arguments import number_or_fraction
 from lightning_utils._requirements import import_extra
-from lightning_utils.attacks.base import Attack, hard_labels
+from lightning_utils.attacks.base import Attack, check_reach
+from lightning_utils.attacks.loss import hard_labels, rescaled_cross_entropy
+from lightning_utils.attacks.masking import Logits, check_masking, gradient_of, is_masked
+
+# What advertorch's attacks need so as to attack, by their class or one of its bases.
+_REFUSED = {
+    "FastFeatureAttack": "it needs a guide image for each, and is given only labels",
+    "ChooseBestAttack": "it needs attacks that are tied to one model. Run an AdversarialEvaluation for each",
+}
+_ASCEND_CROSS_ENTROPY = {"PGDAttack", "MomentumIterativeAttack", "GradientSignAttack", "GradientAttack"}
+_ALWAYS_TARGETED = {"LBFGSAttack", "JacobianSaliencyMapAttack"}  # they move an image towards the label that they get
+_GRADIENT_FREE = {"SinglePixelAttack", "LocalSearchAttack", "LinfSPSAAttack"}
+_NORMS = {"Linf": torch.inf, "L2": 2, "L1": 1}
 
 
 def _zero_gradients(tensors: Tensor | Iterable[Tensor]) -> None:
@@ -34,9 +47,11 @@ def import_attacks() -> ModuleType:
 class AdvertorchAttack(Attack):
     """One of advertorch's attacks, by name (the `advertorch` extra).
 
+    One that can only move an image towards a label is given the likeliest wrong one.
+
     Args:
         name: A class in `advertorch.attacks`, such as "LinfPGDAttack".
-        eps: Its `eps`, if it has one.
+        eps: Its `eps`, if it has one, as a number or as text such as "8/255".
         eps_iter: Its `eps_iter`, if it has one.
         nb_iter: Its `nb_iter`, if it has one.
         options: Its other arguments, which go under `dict_kwargs` in YAML. `num_classes` is filled in.
@@ -46,8 +61,8 @@ class AdvertorchAttack(Attack):
         self,
         name: str,
         *,
-        eps: float | None = None,
-        eps_iter: float | None = None,
+        eps: float | str | None = None,
+        eps_iter: float | str | None = None,
         nb_iter: int | None = None,
         **options: Any,
     ) -> None:
@@ -58,20 +73,61 @@ class AdvertorchAttack(Attack):
         if name not in known or name == "Attack":
             close = difflib.get_close_matches(name, known) or known
             raise ValueError(f"advertorch has no attack {name!r}. Did you mean one of {close}?")
-        common = {"eps": eps, "eps_iter": eps_iter, "nb_iter": nb_iter}
-        self.name = name
-        self.options = {**{key: value for key, value in common.items() if value is not None}, **options}
+        if name in _REFUSED:
+            raise ValueError(f"advertorch's {name} cannot run here: {_REFUSED[name]}.")
+        budgets = {
+            key: number_or_fraction(key, x) for key, x in (("eps", eps), ("eps_iter", eps_iter)) if x is not None
+        }
+        self.name, self.options = name, budgets | ({} if nb_iter is None else {"nb_iter": nb_iter}) | options
         signature = inspect.signature(getattr(attacks, name))
         self._needs_classes = "num_classes" in signature.parameters and "num_classes" not in self.options
         try:
-            signature.bind(None, **self.options, **({"num_classes": 2} if self._needs_classes else {}))
+            bound = signature.bind(None, **self.options, **({"num_classes": 2} if self._needs_classes else {}))
         except TypeError as error:
             raise TypeError(f"{name} {error}. Its options are {list(signature.parameters)[1:]}.") from None
         if self.options.get("targeted"):
             raise ValueError("An attack is given the true labels, so `targeted=True` would help the model.")
+        bound.apply_defaults()
+        if (step := bound.arguments.get("eps_iter", bound.arguments.get("lr"))) is not None:
+            check_reach(bound.arguments["nb_iter"], step, bound.arguments["eps"])
+
+    def _is_among(self, names: set[str]) -> bool:
+        attacks = import_attacks()
+        return issubclass(getattr(attacks, self.name), tuple(getattr(attacks, name) for name in names))
+
+    @property
+    def needs_gradients(self) -> bool:  # type: ignore[override]
+        """Whether the attack follows the model's gradient."""
+        return not self._is_among(_GRADIENT_FREE)
 
     def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
-        options = dict(self.options)
+        logits, labels, options = Logits(model), hard_labels(labels), dict(self.options)
+        with torch.no_grad():
+            clean = logits(images)
         if self._needs_classes:
-            options["num_classes"] = model(images[:1]).shape[1]
-        return getattr(import_attacks(), self.name)(model, **options).perturb(images, hard_labels(labels))
+            options["num_classes"] = clean.shape[1]
+        if self._is_among(_ASCEND_CROSS_ENTROPY):
+            options["loss_fn"] = options.get("loss_fn") or rescaled_cross_entropy
+        attack, given = getattr(import_attacks(), self.name)(logits, **options), labels
+        if self._is_among(_ALWAYS_TARGETED):
+            attack.targeted, given = True, clean.scatter(1, labels[:, None], -torch.inf).argmax(1)
+        attacked = attack.perturb(images.clone(), given).detach()
+        failed = self._failures(attack, images, attacked)
+        attacked = torch.where(failed.view(-1, *[1] * (images.ndim - 1)), images, attacked)
+        logits.check()
+        if self.needs_gradients:
+            final = logits(point := attacked.clone().requires_grad_())
+            check_masking(is_masked(gradient_of(rescaled_cross_entropy(final, labels), point)), final, labels)
+        return attacked
+
+    def _failures(self, attack: Any, images: Tensor, attacked: Tensor) -> Tensor:
+        """For each image, whether what has come back does not count as an attack on it."""
+        if attacked.isnan().any():
+            raise ValueError(
+                f"advertorch's {self.name} returned NaN, as its momentum attack in L2 does where a pixel has no "
+                "gradient. Use PGD or AutoAttack."
+            )
+        if self._is_among({"FABAttack"}) and "eps" in self.options:  # which to advertorch is no bound
+            return (attacked - images).flatten(1).norm(_NORMS[attack.norm], 1) > attack.eps
+        is_black = ~attacked.flatten(1).any(1)
+        return is_black & self._is_among({"SpatialTransformAttack"})

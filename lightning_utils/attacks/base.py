@@ -1,5 +1,6 @@
 """What every attack needs around it: gradients, a model in eval mode, and that model left as it was."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_utils._checks import check_range
+from lightning_utils._scores import scores_of
+from lightning_utils.attacks.masking import warn_of_binary_activations
+
+
+def _module_of(model: Callable) -> nn.Module:
+    owner = getattr(model, "__self__", model)  # a bound `forward` stands for its module
+    return owner if isinstance(owner, nn.Module) else nn.Identity()
 
 
 @contextmanager
@@ -16,8 +24,7 @@ def attack_mode(model: Callable, *, snapshot: bool = False) -> Iterator[None]:
 
     With `snapshot`, its parameters, buffers and gradients are put back too, whatever the attack did.
     """
-    owner = getattr(model, "__self__", model)  # a bound `forward` stands for its module
-    module = owner if isinstance(owner, nn.Module) else nn.Identity()
+    module = _module_of(model)
     modes = {inner: inner.training for inner in module.modules()}
     parameters = {parameter: (parameter.requires_grad, parameter.grad) for parameter in module.parameters()}
     with torch.inference_mode(False), torch.enable_grad():
@@ -44,7 +51,12 @@ class Attack(ABC):
     """The base of our attacks. Call one as `attack(model, images, labels)`; to write one, define `perturb`.
 
     The call checks the images, works under inference mode, and leaves the model as it was.
+
+    Attributes:
+        needs_gradients: Set it to False if the attack also works where gradients mislead.
     """
+
+    needs_gradients = True
 
     def __call__(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
         """Return adversarial versions of `images`, whose true classes are `labels`, which may be soft."""
@@ -59,6 +71,8 @@ class Attack(ABC):
         if not len(images):
             return images.detach().clone()
         check_range(images, _verify_pixels)
+        if self.needs_gradients:
+            warn_of_binary_activations(_module_of(model))
         with attack_mode(model):
             return self.perturb(model, images.detach().clone(), (labels if is_soft else labels.long()).clone()).detach()
 
@@ -71,9 +85,22 @@ class Attack(ABC):
         return f"{type(self).__name__}({options})"
 
 
-def hard_labels(labels: Tensor) -> Tensor:
-    """The class of each label, which for a soft one is that with the largest share."""
-    return labels.argmax(1) if labels.is_floating_point() else labels
+def check_budget(eps: float, norm: str) -> None:
+    """Raise unless `eps` can be a budget in `norm`."""
+    if norm not in ("linf", "l2"):
+        raise ValueError(f'`norm` must be "linf" or "l2", got {norm!r}.')
+    if norm == "linf" and eps > 1:
+        raise ValueError(f"`eps` is for pixels in [0, 1], got {eps:g}. Did you mean {eps:g}/255?")
+
+
+def check_reach(steps: int, step_size: float, eps: float) -> None:
+    """Warn if the steps together are shorter than the budget."""
+    if steps * step_size < eps * (1 - 1e-6):
+        warnings.warn(
+            f"{steps} steps of {step_size:.3g} cannot cross a budget of {eps:.3g}, so this attack is weak and "
+            "overstates robustness. Take more steps, or longer ones.",
+            stacklevel=3,
+        )
 
 
 def _verify_pixels(low: float, high: float) -> None:
@@ -86,9 +113,20 @@ def _verify_pixels(low: float, high: float) -> None:
 
 def run_attack(attack: Callable, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     """Run any attack, ours or a stranger's, and leave `model` and the batch exactly as they were."""
-    with attack_mode(model, snapshot=not type(attack).__module__.startswith("lightning_utils.attacks.gradient")):
+    is_harmless = vars(type(attack)).get("_leaves_the_model_alone", False)  # which a subclass need not
+    with attack_mode(model, snapshot=not is_harmless), _returning_scores(model):
         attacked = attack(model, images.detach().clone(), labels.clone())
     if not isinstance(attacked, Tensor) or attacked.shape != images.shape:
         got = f"shape {tuple(attacked.shape)}" if isinstance(attacked, Tensor) else type(attacked).__name__
         raise TypeError(f"An attack must return images of shape {tuple(images.shape)}, but {attack!r} returned {got}.")
     return attacked.detach().to(images)
+
+
+@contextmanager
+def _returning_scores(model: nn.Module) -> Iterator[None]:
+    """Other people's attacks expect a tensor, and no mapping or tuple."""
+    if isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+        yield
+        return
+    with model.register_forward_hook(lambda _, __, output: scores_of(output)):
+        yield

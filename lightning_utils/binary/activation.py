@@ -50,8 +50,12 @@ class BinaryActivation(FollowsProgress):
     def forward(self, x: Tensor) -> Tensor:
         if self.shift is not None:
             x = x + by_channel(self.shift, x)
-        if not torch.is_grad_enabled():
-            return _sign(x)
+        if torch.jit.is_scripting():
+            return _sign(x)  # a script is for inference, and passes no gradient
+        else:  # which a script does not compile
+            return self._with_slope(x) if torch.is_grad_enabled() else _sign(x)
+
+    def _with_slope(self, x: Tensor) -> Tensor:
         if callable(self.gradient) or self.gradient == "irnet":
             return straight_through(_sign(x.detach()), x, self._slope(x.detach())) if x.requires_grad else _sign(x)
         if self.gradient == "recu" and self.training:
@@ -75,8 +79,8 @@ class BinaryActivation(FollowsProgress):
 def by_channel(values: Tensor, x: Tensor) -> Tensor:
     """`values`, one for each channel, in a shape that broadcasts along dimension 1 of `x`."""
     if x.shape[1:2] != values.shape:
-        raise ValueError(f"This layer is for {len(values)} channels along dimension 1, got shape {tuple(x.shape)}.")
-    return values.view(-1, *[1] * (x.ndim - 2))
+        raise ValueError(f"This layer is for {len(values)} channels along dimension 1, got shape {list(x.shape)}.")
+    return values.view([-1] + [1] * (x.ndim - 2))
 
 
 def _sign(x: Tensor) -> Tensor:

@@ -19,10 +19,11 @@ from lightning_utils.binary.levels import Levels, find_levels, has_many_levels
 from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.checkpoints.atomic import atomic_write
 from lightning_utils.checkpoints.formats import Format
-from lightning_utils.checkpoints.weights import load_state
+from lightning_utils.checkpoints.reading import read_safetensors
+from lightning_utils.checkpoints.state import load_state
+from lightning_utils.checkpoints.weights import PACKED_FORMAT
 
-FORMAT = "lightning_utils.packed"
-PACKED = Format("The packed file", [dict])  # version 2 only adds kinds of entry
+PACKED = Format("The packed file", [lambda old: {**old, "tied": "{}", "notes": "{}"}])
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,19 +78,41 @@ def _unpack(parts: Mapping[str, Tensor], shape: list[int], transposed: bool, gro
     return layout.as_stored(torch.where(mask("middle"), middle[0], filters) if "middle" in parts else filters)
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    checksum = 0
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> str:
+    """Over all that the file says. Version 1 has no `metadata` in it, and of a tensor only the name and the bytes."""
+    others = sorted((name, text) for name, text in (metadata or {}).items() if name != "crc32")
+    checksum = zlib.crc32("".join(name + text for name, text in others).encode())
     for key in sorted(tensors):
-        for part in (key.encode(), tensors[key].reshape(-1).view(torch.uint8).numpy().data):
-            checksum = zlib.crc32(part, checksum)
+        tensor = tensors[key]
+        title = key if metadata is None else f"{key}{tensor.dtype}{list(tensor.shape)}"
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, zlib.crc32(title.encode(), checksum))
     return str(checksum)
 
 
-def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> PackingReport:
-    """Write a state dict, with its binary and ternary weights packed."""
+def _first_of_each_tie(state: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each key whose tensor is that of an earlier key, the earlier key. A checkpoint may hold them as copies."""
+    candidates: dict[tuple, list[str]] = {}
+    tied = {}
+    for key, value in state.items():
+        if value.ndim > 1:
+            alike = candidates.setdefault((value.shape, value.dtype, value.device), [])
+            if first := next((other for other in alike if _are_identical(state[other], value)), None):
+                tied[key] = first
+            else:
+                alike.append(key)
+    return tied
+
+
+def _are_identical(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other) and (not one.is_floating_point() or torch.equal(one.signbit(), other.signbit()))
+
+
+def pack_state(
+    state: Mapping[str, Any], path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None
+) -> PackingReport:
+    """Write a state dict, with its binary and ternary weights packed. `notes` are plain values to keep beside it."""
     from safetensors.torch import save
 
-    tensors, packed, report = {}, {}, PackingReport([], [], [])
     for key, value in state.items():
         if not isinstance(value, Tensor):
             raise ValueError(f"A packed file holds only tensors, but {key!r} is a {type(value).__name__}.")
@@ -98,6 +121,12 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> Packin
                 f"{key!r} is sharded over the processes. Save a checkpoint with `save_distributed_checkpoint=False`, "
                 "and pack that with `lightning-utils export`."
             )
+    tensors, packed, report, tied = {}, {}, PackingReport([], [], []), _first_of_each_tie(state)
+    for key, value in state.items():
+        if key in tied:
+            for keys in vars(report).values():
+                keys += [key] * (tied[key] in keys)
+            continue
         tensor = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         if (levels := find_levels(tensor) if key.endswith("weight") else None) is None:
             tensors[key] = tensor
@@ -113,9 +142,10 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> Packin
             "`keep_real=True` the model and its checkpoints are real: in Python, call the callback's `bake(model)` and "
             "then `save_packed`."
         )
-    metadata = PACKED.stamp({"format": FORMAT, "packed": json.dumps(packed), "crc32": _checksum(tensors)})
+    described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes or {}))}
+    metadata = {name: str(value) for name, value in PACKED.stamp({"format": PACKED_FORMAT, **described}).items()}
     with atomic_write(os.path.expanduser(path)) as file:
-        file.write(save(tensors, {name: str(value) for name, value in metadata.items()}))
+        file.write(save(tensors, {**metadata, "crc32": _checksum(tensors, metadata)}))
     return report
 
 
@@ -145,26 +175,33 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: If the file is damaged, foreign, newer or for another model. The model is unchanged.
     """
-    from safetensors import SafetensorError, safe_open
+    tensors, metadata = read_safetensors(path)
+    if not is_packed(tensors, metadata):
+        raise ValueError(f"{path} is a safetensors file, but was not written by `save_packed`. Use `load_weights`.")
+    load_state(model, unpacked(tensors, metadata, path)[0], path)
 
+
+def is_packed(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:
+    """Whether a safetensors file is one of ours, even if one of the signs of that is damaged."""
+    has_our_fields = {"packed", "crc32"} <= metadata.keys()
+    return metadata.get("format") == PACKED_FORMAT or has_our_fields or any(key.endswith(":signs") for key in tensors)
+
+
+def unpacked(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], path: object
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The state dict and the notes of a packed file."""
+    state, version, checksum = dict(tensors), metadata.get("version"), metadata.get("crc32")
+    if metadata.get("format") != PACKED_FORMAT:
+        raise ValueError(f"{path} is damaged (the name of its format has changed). Copy or export it again.")
+    fields = PACKED.read(metadata, path)
     try:
-        with safe_open(os.path.expanduser(path), "pt") as file:
-            metadata, keys = file.metadata() or {}, file.keys()
-            tensors = {key: file.get_tensor(key) for key in keys} if metadata.get("format") == FORMAT else {}
-    except SafetensorError as error:
-        raise ValueError(
-            f"{path} is cut short, or is no safetensors file ({error}). "
-            "Copy it again; for a checkpoint, use `load_weights`."
-        ) from error
-    if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is a safetensors file, but was not written by `save_packed`.")
-    metadata = PACKED.read(metadata, path)
-    try:
-        if metadata["crc32"] != _checksum(tensors):
+        if checksum != _checksum(tensors, None if version == "1" else metadata):
             raise ValueError("its checksum differs")
-        for key, described in json.loads(metadata["packed"]).items():
-            suffixes = [name for name in ("signs", "middle", "scales", "levels") if f"{key}:{name}" in tensors]
-            tensors[key] = _unpack({suffix: tensors.pop(f"{key}:{suffix}") for suffix in suffixes}, **described)
-    except (ValueError, LookupError, TypeError, RuntimeError) as error:
+        for key, described in json.loads(fields["packed"]).items():
+            suffixes = [name for name in ("signs", "middle", "scales", "levels") if f"{key}:{name}" in state]
+            state[key] = _unpack({suffix: state.pop(f"{key}:{suffix}") for suffix in suffixes}, **described)
+        state.update({key: state[first] for key, first in json.loads(fields["tied"]).items()})
+        return state, json.loads(fields["notes"])
+    except (ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged ({error}). Copy or export it again.") from error
-    load_state(model, tensors, path)

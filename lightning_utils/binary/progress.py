@@ -11,6 +11,7 @@ UNKNOWN_LENGTH = (
 class FollowsProgress(nn.Module):
     """A module that training keeps told of how far the run is."""
 
+    __jit_unused_properties__ = ("progress",)
     _progress: float | None = 0.0
 
     @property

@@ -2,8 +2,16 @@
 
 from lightning_utils.callbacks.binarize import BinarizeWeights
 from lightning_utils.callbacks.checkpoint import TemplateCheckpoint
+from lightning_utils.callbacks.confusion import ConfusionReport
 from lightning_utils.callbacks.robustness import AdversarialEvaluation
 from lightning_utils.callbacks.statistics import WeightStatistics
 from lightning_utils.callbacks.tee import TeeOutput
 
-__all__ = ["AdversarialEvaluation", "BinarizeWeights", "TeeOutput", "TemplateCheckpoint", "WeightStatistics"]
+__all__ = [
+    "AdversarialEvaluation",
+    "BinarizeWeights",
+    "ConfusionReport",
+    "TeeOutput",
+    "TemplateCheckpoint",
+    "WeightStatistics",
+]

@@ -1,20 +1,22 @@
 """Robust accuracy for any classifier."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._batches import images_and_labels
 from lightning_utils._checks import PendingChecks, check_range
+from lightning_utils._devices import seeded
 from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils._scores import are_probabilities, as_logits, scores_of
 from lightning_utils.attacks.base import Attack, run_attack
+from lightning_utils.attacks.masking import verify_no_softmax, warn_of_binary_activations
 from lightning_utils.callbacks.spread import SpreadSample
 from lightning_utils.metrics.topk import is_right
 
@@ -39,7 +41,7 @@ class AdversarialEvaluation(Callback):
             )
         self.attack, self.name = attack, name
         self.max_val_batches = None if max_val_batches is None else whole_number("max_val_batches", max_val_batches)
-        self._counts: list[Tensor] = []  # robust and all images, for each dataloader
+        self._counts: list[Tensor] = []  # for each dataloader: all images, the robust, the harmed and the helped
         self._samples: list[SpreadSample | None] = []
         self._checks = PendingChecks()
 
@@ -63,7 +65,7 @@ class AdversarialEvaluation(Callback):
         self._reset(len(trainer.num_test_batches), pl_module.device)
 
     def _reset(self, loaders: int, device: torch.device) -> None:
-        self._counts = [torch.zeros(2, dtype=torch.long, device=device) for _ in range(loaders)]
+        self._counts = [torch.zeros(4, dtype=torch.long, device=device) for _ in range(loaders)]
         self._samples = [None] * loaders
         self._checks = PendingChecks()
 
@@ -90,14 +92,19 @@ class AdversarialEvaluation(Callback):
             return
         # Random starts repeat from one evaluation to the next, and do not disturb the training's draws.
         seed = (torch.initial_seed() + batch_idx * trainer.world_size + trainer.global_rank) % 2**63
-        with _seeded(seed, images.device), self._checks.collecting():
+        with seeded(seed, images.device), self._checks.collecting():
             # Outside autocast: coarse gradients would weaken the attack.
             attacked = run_attack(self.attack, pl_module, images, labels)
             check_range(attacked.isnan().any().float(), self._verify_no_nan)
             with trainer.precision_plugin.forward_context():
-                robust = is_right(pl_module(images), labels) & is_right(pl_module(attacked), labels)
-        count = robust.sum()
-        self._counts[loader] += torch.stack([count, torch.full_like(count, len(robust))]).to(pl_module.device)
+                before, after = scores_of(pl_module(images)), scores_of(pl_module(attacked))
+            if not isinstance(self.attack, Attack):  # which looks for these itself
+                check_range(are_probabilities(before).float(), verify_no_softmax)
+                warn_of_binary_activations(pl_module)
+            was_right = is_right(before, labels)
+            robust, change = was_right & is_right(after, labels), _margin(after, labels) - _margin(before, labels)
+        kinds = [torch.ones_like(robust), robust, was_right & (change < 0), was_right & (change > 0)]
+        self._counts[loader] += torch.stack(kinds).sum(1).to(pl_module.device)
         if batch_idx == 0:  # most mistakes show at once, and an attack on all batches may take hours
             self._checks.run()
 
@@ -111,22 +118,23 @@ class AdversarialEvaluation(Callback):
                 self._attack(trainer, pl_module, *part, -1, loader)
         self._checks.run()
         counts = trainer.strategy.reduce(torch.stack(self._counts), reduce_op="sum")
-        for index, (robust, total) in enumerate(counts.tolist()):
+        for index, (total, robust, harmed, helped) in enumerate(counts.tolist()):
             suffix = f"/dataloader_idx_{index}" if len(counts) > 1 else ""
             name = f"{'test' if trainer.testing else 'val'}_{self.name}_top1{suffix}"
+            if robust and (helped > harmed or not harmed) and not trainer.sanity_checking:
+                warnings.warn(
+                    f"{self.attack!r} {'helps the model on more images than it harms' if helped else 'harms no image'}"
+                    f", so {name} may say nothing of robustness. Check its budget, and that it leads away from the "
+                    "labels that it is given.",
+                    stacklevel=1,
+                )
             if total:
                 pl_module.log(name, robust / total, prog_bar=True, sync_dist=True, add_dataloader_idx=False)
 
     on_test_epoch_end = on_validation_epoch_end
 
 
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch on the CPU and on `device` inside the block, and put all generators back afterwards."""
-    on_cpu = device.type == "cpu"
-    with (
-        isolate_rng(include_cuda=device.type == "cuda"),
-        torch.random.fork_rng([device], enabled=not on_cpu, device_type=device.type),
-    ):
-        (torch.default_generator.manual_seed if on_cpu else torch.manual_seed)(seed)
-        yield
+def _margin(scores: Tensor, labels: Tensor) -> Tensor:
+    """By how much each label's score exceeds all others together. Unlike the loss, it does not saturate."""
+    logits, own = as_logits(scores), labels.long().clamp(0, scores.shape[1] - 1)[:, None]
+    return logits.gather(1, own)[:, 0] - logits.scatter(1, own, -torch.inf).logsumexp(1)

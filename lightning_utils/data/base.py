@@ -23,6 +23,7 @@ from lightning_utils.data.loading.loader import Loaders
 from lightning_utils.data.loading.samplers import draw_seed
 from lightning_utils.data.options import SPLITS, Split, check_options, is_setting, needs_cpu, plain
 from lightning_utils.data.pixels import Statistics, measure
+from lightning_utils.data.preparation import Preparation
 from lightning_utils.data.preview import show_batch
 from lightning_utils.data.provenance import Provenance
 from lightning_utils.data.serving import Serving, augmenting_transforms
@@ -37,7 +38,7 @@ from lightning_utils.models.normalize import normalizes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STATE = Format("The checkpoint's DataModule state")
+STATE = Format("The checkpoint's DataModule state", [lambda old: {**old, "preparation": None}])
 # The options that decide what a run trains on, beside those of the dataset's own class.
 _NOTED = ("classes", "fold", "normalize", "seed", "stratified", "test_split", "train_size", "val_size", "val_split")
 _ABOUT_READING = ("data_dir", "cache_dir", "download", "val_split")
@@ -118,6 +119,7 @@ class ImageDataModule(LightningDataModule):
         super().__init__()
         self._run_seed: int | None = None
         self._trained_on: Provenance | None = None
+        self._preparation: dict[str, Any] | None = None  # as it is stored
         self._labels: dict[str, Any] = {}  # of each split, with the user's edits
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
@@ -317,6 +319,7 @@ class ImageDataModule(LightningDataModule):
             return
         if stage == "fit":
             self._run_seed, self._trained_on = trainer.strategy.broadcast(draw_seed()), self._provenance()
+            self._preparation = Preparation.of(self).stored()
         if self.is_normalized and normalizes(trainer.lightning_module):
             raise ValueError(
                 f"Both {type(self).__name__} and the model normalize, so images would be normalized twice. "
@@ -325,12 +328,13 @@ class ImageDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         trained_on = self._trained_on and dict(vars(self._trained_on))
-        return STATE.stamp({"run_seed": self._run_seed, "trained_on": trained_on})
+        return STATE.stamp({"run_seed": self._run_seed, "trained_on": trained_on, "preparation": self._preparation})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state_dict = STATE.read(state_dict, f"The checkpoint's {type(self).__name__} state")
         if state_dict["run_seed"] is not None:
             self._run_seed = state_dict["run_seed"]
+        self._preparation = self._preparation or state_dict["preparation"]
         if state_dict["trained_on"] is not None:
             self._compare_with(Provenance(**state_dict["trained_on"]))
 

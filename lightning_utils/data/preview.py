@@ -1,6 +1,5 @@
 """A picture of a batch."""
 
-import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from torch.utils.data import Subset
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._batches import CropBatch
+from lightning_utils._pictures import draw_grid, shortened
 from lightning_utils.data.loading.dataset import ImageSplit
 from lightning_utils.data.pixels import to_float
 from lightning_utils.data.transforms.inspection import find_normalization
@@ -58,16 +58,8 @@ def show_batch(
         mean, std = ours or find_normalization(getattr(dataset, "transform", None)) or ([0.0], [1.0])
     images = images * torch.as_tensor(std).view(-1, 1, 1) + torch.as_tensor(mean).view(-1, 1, 1)
 
-    columns = min(whole_number("columns", columns), len(images))
-    rows = math.ceil(len(images) / columns)
-    figure, axes = plt.subplots(
-        rows, columns, figsize=(1.25 * columns, 1.5 * rows), squeeze=False, layout="constrained"
-    )
-    for ax in axes.flat:
-        ax.set_axis_off()
-    for ax, image, label in zip(axes.flat, images.clamp(0, 1), labels.tolist(), strict=False):
-        ax.imshow(image.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-        ax.set_title(_title(label, class_names), fontsize=9, parse_math=False, usetex=False)
+    captions = [_title(label, class_names) for label in labels.tolist()[: len(images)]]
+    figure = draw_grid(list(images), captions, whole_number("columns", columns))
     if "inline" in plt.get_backend():  # a notebook would show it twice: as an open figure, and as the result
         plt.close(figure)
     return figure
@@ -83,4 +75,4 @@ def _title(label: int | list[float], class_names: Sequence[str] | None) -> str:
         return textwrap.fill(name(label), 16, max_lines=2, placeholder="…")
     largest = sorted(range(len(label)), key=label.__getitem__, reverse=True)[:2]
     lines = [f"{label[each]:.0%} {name(each)}" for each in largest if label[each] >= 0.005]
-    return "\n".join(line if len(line) <= 16 else f"{line[:15]}…" for line in lines)
+    return "\n".join(map(shortened, lines))

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_utils.data.loading.agreement import disagreements
 from lightning_utils.data.loading.dataset import ImageSplit
 from lightning_utils.data.options import SPLITS, Split, is_switch
+from lightning_utils.data.pixels import Statistics
 from lightning_utils.data.sources.store import Store
 from lightning_utils.data.transforms.inspection import find_normalization
 from lightning_utils.data.transforms.pipeline import Pipeline
@@ -22,6 +23,14 @@ def augmenting_transforms(module: Any) -> Any:
     if not is_switch(module.augment):
         return module.augment
     return module.facts.augmentation if module.augment and module.train_transforms is None else None
+
+
+def evaluation_normalization(module: Any, split: Split) -> Statistics | None:
+    """What is applied last to the validation or test images. A Normalize in `augment` holds for those too."""
+    if module.normalize:
+        return module.mean, module.std
+    has_its_own = find_normalization(getattr(module, f"{split}_transforms"))
+    return None if has_its_own else find_normalization(augmenting_transforms(module))
 
 
 class Serving:
@@ -47,17 +56,15 @@ class Serving:
 
     def _made(self, name: Split) -> ImageSplit:
         module, size = self.module, self.module.dims[1:]
-        transform, in_augment = getattr(module, f"{name}_transforms"), find_normalization(augmenting_transforms(module))
+        transform = getattr(module, f"{name}_transforms")
         split = ImageSplit(self.store, self.rows[name], self._labels(name), transform=transform)
         split.return_index, split.crop_size = module.return_index, None if size == self.store.images.shape[2:] else size
-        if module.normalize:
-            split.normalization = module.mean, module.std
         if name == "train":
-            split.augmentation, split.normalized_by = self._augmentation(split), in_augment
-            return split
-        split.crops = module.eval_crops
-        if in_augment and not find_normalization(transform):  # a Normalize is no augmentation, and holds for all
-            split.normalization = in_augment
+            split.normalization = (module.mean, module.std) if module.normalize else None
+            split.augmentation = self._augmentation(split)
+            split.normalized_by = find_normalization(augmenting_transforms(module))
+        else:
+            split.crops, split.normalization = module.eval_crops, evaluation_normalization(module, name)
         return split
 
     def _augmentation(self, split: ImageSplit) -> Pipeline | UsualAugmentation | None:

@@ -14,6 +14,7 @@ class TransformedTensorDataset(Dataset):
         tensors: Tensors of equal length.
         transforms: For each tensor, a callable to apply to its rows, or None.
 
+    >>> import torch
     >>> TransformedTensorDataset(torch.tensor([1, 2]), torch.tensor([0, 1]), transforms=[torch.neg, None])[1]
     (tensor(-2), tensor(1))
     """

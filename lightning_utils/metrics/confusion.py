@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._devices import to_device
-from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, prepare
+from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, on_the_host, prepare
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,6 +50,7 @@ def confusion_precision_recall(confusion_matrix: Tensor, classes: Iterable[int] 
 
 
 class _ConfusionMetric(CountingMetric):
+    __jit_unused_properties__ = [*CountingMetric.__jit_unused_properties__, "confusion_matrix"]  # noqa: RUF012
     _labelled = ("target", "preds")
 
     def __init__(
@@ -86,18 +87,19 @@ class _ConfusionMetric(CountingMetric):
         target = self._checked_labels("target", target)
         if preds.ndim == 1:
             predicted = self._checked_labels("preds", preds.long())
-        elif preds.is_cpu and preds.dtype == torch.float32:
-            # NumPy's argmax is vectorized, and stops at a NaN.
-            scores = preds.numpy()
-            first = scores.argmax(1)
+        elif preds.is_cpu:
+            scores = on_the_host(preds)
+            first = scores.argmax(1)  # which stops at a NaN
             first[np.isnan(scores[np.arange(len(first)), first])] = self.num_classes
             predicted = torch.from_numpy(first)
-        elif preds.is_cpu:
-            best, predicted = preds.max(1)
-            predicted.masked_fill_(best.isnan(), self.num_classes)
         else:
             predicted = preds.argmax(1).masked_fill_(preds.isnan().any(1), self.num_classes)
         self._count(predicted.add(target, alpha=self.num_classes + 1), kept)
+
+    def _per_class(self, dim: int) -> Tensor:
+        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
+            counts = self._checked(self._counts)
+            return fraction(counts.diagonal()[self.classes], counts.sum(dim)[self.classes])
 
     @property
     def confusion_matrix(self) -> Tensor:
@@ -130,6 +132,10 @@ class ConfusionPrecision(_ConfusionMetric):
     def compute(self) -> Tensor:
         return self._checked(_pooled(self._counts, self.classes)[0])
 
+    def per_class(self) -> Tensor:
+        """The precision of each of `classes`, in their order. Under DDP it covers all ranks, so all must ask."""
+        return self._per_class(0)
+
 
 class ConfusionRecall(_ConfusionMetric):
     """Of the samples whose target is in `classes`, the fraction predicted correctly; 0 if there are none.
@@ -140,3 +146,7 @@ class ConfusionRecall(_ConfusionMetric):
 
     def compute(self) -> Tensor:
         return self._checked(_pooled(self._counts, self.classes)[1])
+
+    def per_class(self) -> Tensor:
+        """The recall of each of `classes`, in their order. Under DDP it covers all ranks, so all must ask."""
+        return self._per_class(1)

@@ -1,8 +1,12 @@
-"""What the metrics share: checked inputs, and a state of exact counts."""
+"""What the metrics share: checked inputs, and a state of exact counts.
+
+On the CPU they compute in NumPy, whose calls cost a fraction of torch's on arrays as small as a batch's scores.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -25,9 +29,9 @@ def checked_labels(name: str, labels: Tensor, num_classes: int) -> Tensor:
     if not labels.is_cpu:
         check_range(labels, _verify_labels, name, num_classes)
         return labels.clamp(0, num_classes - 1)
-    if labels.numel():
-        low, high = labels.aminmax()
-        _verify_labels(low.item(), high.item(), name, num_classes)
+    values = labels.long().numpy()
+    if values.view(np.uint64).max(initial=0) >= num_classes:  # without its sign, a negative label is a large one
+        _verify_labels(values.min(), values.max(), name, num_classes)
     return labels
 
 
@@ -67,6 +71,11 @@ def prepare(
     return preds.masked_fill(~kept, 0) if preds.ndim == 1 else preds, target.masked_fill(~kept, 0), kept
 
 
+def on_the_host(scores: Tensor) -> np.ndarray:
+    """Scores on the CPU as an array. Half precision is widened, which changes no comparison."""
+    return (scores.float() if scores.element_size() < 4 else scores).numpy()
+
+
 def fraction(part: Tensor, whole: Tensor) -> Tensor:
     """`part / whole` in float32 at least, and 0 for an empty whole."""
     dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
@@ -80,6 +89,7 @@ class CountingMetric(Metric):
     ranks and the members of a collection share, and are checked when the result is read.
     """
 
+    __jit_unused_properties__ = [*Metric.__jit_unused_properties__, "_counts"]  # noqa: RUF012
     is_differentiable = False
     higher_is_better = True
     full_state_update = False
@@ -126,7 +136,7 @@ class CountingMetric(Metric):
         """Add 1 to each of `cells`, given as flat indices, or to those that are `kept`."""
         counts = self._writable(self._state_name)
         if counts.is_cpu:
-            counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells))
+            np.add.at(counts.numpy().reshape(-1), cells.numpy(), 1)
             return
         # Apple's GPU may scatter in 32 bits, which is enough for a batch but not for the total.
         ones = torch.ones_like(cells, dtype=torch.int32) if kept is None else kept.int()

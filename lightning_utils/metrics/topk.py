@@ -9,26 +9,27 @@ from torch import Tensor
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._devices import to_device
-from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, prepare
+from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, on_the_host, prepare
 
 
 def target_ranks(scores: Tensor, target: Tensor) -> Tensor:
     """How many classes come before each target, or the number of classes for a row with a NaN. Nothing is sorted."""
-    num_classes = scores.shape[1]
-    own = scores.gather(1, target[:, None])
-    if not scores.is_cpu:
-        earlier = torch.arange(num_classes, device=scores.device) < target[:, None]
-        ahead = (scores > own) | ((scores == own) & earlier)
-        return ahead.sum(1).masked_fill_(scores.isnan().any(1), num_classes)
-    # Comparing into floats is vectorized on the CPU; comparing into booleans and summing them is not.
-    flags = torch.empty(scores.shape, dtype=torch.float32, device=scores.device)
-    ranks = torch.gt(scores, own, out=flags).sum(1)
-    behind = torch.lt(scores, own, out=flags).sum(1)
-    if num_classes == 1 or bool(((ranks + behind) != num_classes - 1).any()):  # a tie or a NaN, perhaps
-        earlier = torch.arange(num_classes, device=scores.device) < target[:, None]
-        ranks += torch.eq(scores, own, out=flags).mul_(earlier).sum(1)
-        ranks.masked_fill_(scores.amax(1).isnan(), num_classes)
-    return ranks.long()
+    if scores.is_cpu and (ranks := _ranks_without_ties(on_the_host(scores), target.numpy())) is not None:
+        return torch.from_numpy(ranks)
+    num_classes, own = scores.shape[1], scores.gather(1, target[:, None])
+    earlier = torch.arange(num_classes, device=scores.device) < target[:, None]
+    ahead = (scores > own) | ((scores == own) & earlier)
+    return ahead.sum(1).masked_fill_(scores.isnan().any(1), num_classes)
+
+
+def _ranks_without_ties(scores: np.ndarray, target: np.ndarray) -> np.ndarray | None:
+    """The usual case, in few passes. None if a target's score may tie with another, or there may be a NaN."""
+    rows, classes = scores.shape
+    own = scores[np.arange(rows), target][:, None]
+    ahead = scores > own
+    if classes == 1 or np.count_nonzero(ahead) + np.count_nonzero(scores < own) != rows * (classes - 1):
+        return None
+    return np.einsum("ij->i", ahead.view(np.uint8), dtype=np.min_scalar_type(classes)).astype(np.int64)
 
 
 def is_right(scores: Tensor, target: Tensor) -> Tensor:

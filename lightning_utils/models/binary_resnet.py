@@ -108,11 +108,10 @@ class BinaryResNet(nn.Module):
         self.conv1 = nn.Conv2d(whole_number("in_channels", in_channels), widths[0], 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(widths[0])
         self.act1 = act(widths[0]) if depth == 20 else nn.Identity()
-        self.stages = [f"layer{number + 1}" for number in range(len(widths))]
-        for name, previous, width in zip(self.stages, (widths[0], *widths), widths, strict=False):
+        for number, (previous, width) in enumerate(zip((widths[0], *widths), widths, strict=False), 1):
             inputs = [previous, *[width] * (blocks - 1)]
             stage = [BinaryBlock(each, width, sign, act, downsample == "average", depth == 20) for each in inputs]
-            self.add_module(name, nn.Sequential(*stage))
+            self.add_module(f"layer{number}", nn.Sequential(*stage))
         self.bn2 = nn.BatchNorm1d(widths[-1])
         self.linear = nn.Linear(widths[-1], whole_number("num_classes", num_classes))
         he_init_(self)
@@ -120,6 +119,7 @@ class BinaryResNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # Convolutions are faster on the CPU in this layout.
         features = self.act1(self.bn1(self.conv1(in_fastest_layout(images))))
-        for name in self.stages:
-            features = getattr(self, name)(features)
+        features = self.layer3(self.layer2(self.layer1(features)))  # type: ignore[operator]
+        if hasattr(self, "layer4"):
+            features = self.layer4(features)  # type: ignore[operator]
         return self.linear(self.bn2(features.mean((2, 3))))

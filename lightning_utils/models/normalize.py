@@ -27,11 +27,11 @@ class NormalizeByChannelMeanStd(nn.Module):
             raise ValueError(f"`std` must be above zero and both must be finite, got {self.extra_repr()}.")
 
     def forward(self, images: Tensor) -> Tensor:
-        # Broadcasting would silently turn a grey image into a colour one.
-        if not isinstance(images, torch.fx.Proxy) and images.shape[-3:-2] != self.mean.shape:
+        # Broadcasting would silently turn a grey image into a colour one. What `torch.fx` traces is no tensor.
+        if isinstance(images, Tensor) and images.shape[-3:-2] != self.mean.shape:
             raise ValueError(
                 f"`mean` and `std` are for {len(self.mean)} channels, "
-                f"but the images (NCHW) have shape {tuple(images.shape)}."
+                f"but the images (NCHW) have shape {list(images.shape)}."
             )
         return (images - self.mean[:, None, None]) / self.std[:, None, None]
 

@@ -20,7 +20,7 @@ class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
         size = self.output_size
         if is_on_cpu(x) or x.is_cuda or x.shape[-2] % size == x.shape[-1] % size == 0:
             return nn.functional.adaptive_avg_pool2d(x, size)
-        for dim in (-2, -1):
+        for dim in [-2, -1]:
             length = x.shape[dim]
             windows = [(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]  # rounded outwards
             x = torch.stack([x.narrow(dim, start, end - start).mean(dim) for start, end in windows], dim)

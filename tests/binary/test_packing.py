@@ -37,7 +37,7 @@ def test_a_round_trip_changes_no_bit(dtype, scale):
         load_packed(loaded, "m.safetensors")
         assert_identical(snapshot(loaded), snapshot(source))
     packed = [key.split(".")[0] for key in safetensors.torch.load_file("m.safetensors") if key.endswith(":signs")]
-    assert sorted(packed) == list("0124567")
+    assert sorted(packed) == list("012467")  # layer 5 is layer 4 again
 
 
 def two_levels(weight):
@@ -122,7 +122,7 @@ def test_no_binary_weights():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data[:-9], "cut short"),
+        (lambda data: data[:-9], "damaged"),
         (lambda data: b"PK" + data, "no safetensors"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
         (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "version 3.*Upgrade"),

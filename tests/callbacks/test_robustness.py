@@ -70,7 +70,7 @@ def test_it_can_be_monitored_and_limited_and_does_not_disturb_training():
 
     saver, stopper = ModelCheckpoint(".", monitor="val_robust_top1"), EarlyStopping("val_robust_top1")
     weights, _ = fit(AdversarialEvaluation(attack, max_val_batches=2), saver, stopper)
-    assert sizes == [8] * 5
+    assert (sizes[0], sum(sizes[1:3]), sum(sizes[3:])) == (8, 16, 16)  # the sanity check, and two epochs
     assert 0 < saver.best_model_score == stopper.best_score < 1
     assert_identical(weights, fit()[0])
 

@@ -55,9 +55,12 @@ def test_against_brute_force_and_scikit_learn(seed):
     if not len(labels):
         assert result["p"] == result["r"] == 0
         return
-    pair = sklearn.metrics.precision_recall_fscore_support(
-        labels, summed.argmax(1), labels=classes, average="micro", zero_division=0
-    )[:2]
+    scored = partial(
+        sklearn.metrics.precision_recall_fscore_support, labels, summed.argmax(1), labels=classes, zero_division=0
+    )
+    for name, by_class in zip("pr", scored(), strict=False):
+        assert collection[name].per_class().tolist() == pytest.approx(by_class.tolist())
+    pair = scored(average="micro")[:2]
     matrix = members["r"].confusion_matrix
     assert (result["p"], result["r"]) == pytest.approx(pair)
     assert [value.item() for value in confusion_precision_recall(matrix, classes)] == pytest.approx(pair)

@@ -47,7 +47,7 @@ def test_parameter_counts(build, counts):
         assert tuple(sum(p.numel() for p in build(num_classes=n).parameters()) for n in (10, 100, 200)) == counts
 
 
-def by_the_paper(state, x, blocks, projection, norm, head):
+def by_the_paper(state, x, blocks, projection, norm, head, raw=False):
     def activate(x, name):
         parts = [state[f"{name}.{part}"] for part in ("running_mean", "running_var", "weight", "bias")]
         return functional.batch_norm(x, *parts).relu()
@@ -57,7 +57,7 @@ def by_the_paper(state, x, blocks, projection, norm, head):
     for name, stride in blocks:
         active = activate(x, f"{name}.bn1")
         if f"{name}.{projection}.weight" in state:
-            x = functional.conv2d(active, state[f"{name}.{projection}.weight"], stride=stride)
+            x = functional.conv2d(x if raw else active, state[f"{name}.{projection}.weight"], stride=stride)
         inner = activate(functional.conv2d(active, state[f"{name}.conv1.weight"], None, stride, 1), f"{name}.bn2")
         x = x + functional.conv2d(inner, state[f"{name}.conv2.weight"], padding=1)
     return functional.linear(activate(x, norm).mean((2, 3)), state[f"{head}.weight"], state[f"{head}.bias"])
@@ -80,8 +80,69 @@ def test_existing_weights_load_and_compute_the_same(build, block, depths, names)
     load_weights(model, "w.pt")
     blocks = [(block.format(g + 1, i), 2 if g and not i else 1) for g, depth in enumerate(depths) for i in range(depth)]
     torch.testing.assert_close(model(x), by_the_paper(state, x, blocks, *names))
-    with pytest.raises(ValueError, match="holds its normalization"):
+    if isinstance(source, WideResNet):
         load_weights(source, "w.pt")
+        torch.testing.assert_close(source.eval()(x), model(x))
+    else:
+        with pytest.raises(ValueError, match="holds its normalization"):
+            load_weights(source, "w.pt")
+
+
+def test_the_raw_shortcut_has_the_same_keys_and_another_function():
+    ours, x = PreActResNet(raw_shortcut=True), torch.rand(2, 3, 8, 8)
+    ours(torch.randn(4, 3, 8, 8))
+    usual = PreActResNet().eval()
+    usual.load_state_dict(ours.state_dict())
+    state = {**ours.state_dict(), "normalize.mean": torch.zeros(3), "normalize.std": torch.ones(3)}
+    blocks = [(f"layer{g + 1}.{i}", 2 if g and not i else 1) for g in range(4) for i in range(2)]
+    torch.testing.assert_close(ours.eval()(x), by_the_paper(state, x, blocks, "shortcut.0", "bn", "linear", raw=True))
+    assert not torch.allclose(ours(x), usual(x), atol=1e-3)
+
+
+class TheirBlock(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.convShortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False) if inputs != outputs else None
+
+    def forward(self, x):
+        active = self.bn1(x).relu()
+        shortcut = x if self.convShortcut is None else self.convShortcut(active)
+        return shortcut + self.conv2(self.bn2(self.conv1(active)).relu())
+
+
+class TheirWideResNet(nn.Module):
+    """WRN-16-2 under the names of TRADES, Rice et al. and RobustBench."""
+
+    def __init__(self, has_unused_block, normalizes):
+        super().__init__()
+        self.conv1, self.bn1, self.fc = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(128), nn.Linear(128, 10)
+        stages = {"block1": (16, 32, 1), "block2": (32, 64, 2), "block3": (64, 128, 2)}
+        for name, (inputs, outputs, stride) in (stages | {"sub_block1": (16, 32, 1)} if has_unused_block else stages).items():
+            layer = nn.Sequential(TheirBlock(inputs, outputs, stride), TheirBlock(outputs, outputs, 1))
+            self.add_module(name, nn.ModuleDict({"layer": layer}))
+        self.register_buffer("mu", torch.rand(3, 1, 1) if normalizes else None)
+        self.register_buffer("sigma", torch.rand(3, 1, 1) + 0.5 if normalizes else None)
+
+    def forward(self, x):
+        x = self.conv1(x if self.mu is None else (x - self.mu) / self.sigma)
+        x = self.block3["layer"](self.block2["layer"](self.block1["layer"](x)))
+        return self.fc(functional.avg_pool2d(self.bn1(x).relu(), 8).flatten(1))
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "module.model."])
+@pytest.mark.parametrize(("has_unused_block", "normalizes"), [(True, False), (False, False), (True, True)])
+def test_the_wide_resnets_of_robustness_research_load(has_unused_block, normalizes, prefix):
+    theirs, x = TheirWideResNet(has_unused_block, normalizes), torch.rand(2, 3, 32, 32)
+    theirs(torch.randn(4, 3, 32, 32))
+    torch.save({prefix + key: value for key, value in theirs.state_dict().items()}, "w.pt")
+    statistics = {"mean": [0] * 3, "std": [1] * 3} if normalizes else {}
+    for ours in (WideResNet(16, 2), ImageClassifier(WideResNet(16, 2), 10, **statistics)):
+        load_weights(ours, "w.pt")
+        torch.testing.assert_close(ours.eval()(x), theirs.eval()(x))
+    with pytest.raises(ValueError, match="convgroup1.layer.1"):
+        load_weights(WideResNet(10, 2), "w.pt")
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_utils.checkpoints.atomic import atomic_write, when_free
 from lightning_utils.checkpoints.path import local_path, state_file
+from lightning_utils.checkpoints.reading import is_intact_archive
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -47,14 +48,10 @@ def exists(path: str) -> bool:
 
 
 def is_intact(path: str) -> bool:
-    """Whether a file of `torch.save` passes its checksums, which `torch.load` does not look at."""
+    """Whether a checkpoint passes its checksums."""
     filesystem, inner = fsspec.core.url_to_fs(state_file(path))
     with filesystem.open(inner) as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
-        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-            return False
+        return is_intact_archive(file)
 
 
 class _TakesItems(type):

@@ -1,0 +1,111 @@
+"""Read a file of `torch.save` or of safetensors, and tell a damaged one from one that may not be read."""
+
+import argparse
+import os
+import zipfile
+import zlib
+from typing import IO, Any
+
+import fsspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_utils.checkpoints.path import local_path
+
+_ZIP, _PICKLE = b"PK", b"\x80"
+_IS_FOLDER = 0x10  # among a zip member's attributes. torch would leave such a tensor's memory as it finds it
+_TRUST = "Save `model.state_dict()` instead or, if you trust the file, set `weights_only` to false"
+
+
+def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
+    """Open a path or a URL."""
+    local = local_path(path)
+    return open(local, "rb") if local else fsspec.open(os.fspath(path)).open()
+
+
+def is_intact_archive(file: IO[bytes]) -> bool:
+    """Whether a file of `torch.save` passes its checksums, which `torch.load` does not look at."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+            if any(member.external_attr & _IS_FOLDER and not member.is_dir() for member in members):
+                return False
+            return not any(member.CRC for member in members) or archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, RuntimeError, OverflowError, zlib.error):
+        return False
+
+
+def is_safetensors(path: str | os.PathLike[str]) -> bool:
+    """Whether the file begins as that format does: with the length of a header, and then with the header."""
+    with open_file(path) as file:
+        return file.read(9)[5:] == b"\0\0\0{"
+
+
+def read_safetensors(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata."""
+    from safetensors import SafetensorError, safe_open
+
+    open_file(path).close()  # for the system's own error, since safetensors calls a file that is denied absent
+    try:
+        with safe_open(local_path(path) or path, "pt") as file:
+            keys = file.keys()
+            return {key: file.get_tensor(key).clone() for key in keys}, file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is damaged, or is no safetensors file ({error}). Copy it again; for a checkpoint, use "
+            "`load_weights`."
+        ) from error
+
+
+def _harmless_globals() -> list[Any]:
+    """Plain data that scripts store beside their weights: NumPy scores and parsed arguments."""
+    scalar, reconstruct = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
+    allowed: list[Any] = [argparse.Namespace, np.dtype, np.ndarray]
+    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
+    for core in ("numpy.core", "numpy._core"):
+        allowed += [(scalar, f"{core}.multiarray.scalar"), (reconstruct, f"{core}.multiarray._reconstruct")]
+    return allowed
+
+
+def read_checkpoint(path: str | os.PathLike[str], weights_only: bool = True) -> Any:
+    """Read a `torch.save` file onto the CPU."""
+    # Leaving `safe_globals` removes its entries, also those that the user had allowed before.
+    known = torch.serialization.get_safe_globals()
+    allowed = [entry for entry in _harmless_globals() if entry not in known]
+    with open_file(path) as file, torch.serialization.safe_globals(allowed):
+        start = file.read(2)
+        if not (is_intact_archive(file) if start == _ZIP else start.startswith(_PICKLE)):
+            raise ValueError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.")
+        if start == _ZIP and any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist()):
+            raise ValueError(f"{path} is a TorchScript program. Save `torch.jit.load(path).state_dict()`.")
+        file.seek(0)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=weights_only)
+        except (MemoryError, OSError):
+            raise
+        except Exception as error:
+            if not weights_only:  # the file's own code may have failed
+                raise
+            raise ValueError(f"{path} {_why_refused(file, start == _ZIP)}.") from error
+
+
+def _why_refused(file: IO[bytes], is_archive: bool) -> str:
+    if not is_archive:
+        return (
+            "is a pickle with no checksums, as torch wrote before 1.6. It is damaged, or holds objects that "
+            f"`weights_only` loading refuses. Copy it again. {_TRUST}"
+        )
+    with zipfile.ZipFile(file) as archive:
+        if not (pickles := [name for name in archive.namelist() if name.endswith("/data.pkl")]):
+            return "is a zip archive, but was not written by `torch.save`. If it holds the file, unpack it"
+        protocol = archive.open(pickles[0]).read(2)[1]
+    if protocol != torch.serialization.DEFAULT_PROTOCOL:
+        return f"is intact, but was saved with `pickle_protocol={protocol}`, which `weights_only` cannot read. {_TRUST}"
+    file.seek(0)
+    if refused := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)):
+        return (
+            f"holds a pickled {', '.join(refused[:5])}, which `weights_only` loading refuses because it could run "
+            f"code. {_TRUST} or allow that class with `torch.serialization.add_safe_globals`"
+        )
+    return f"is intact, but holds something that this version of torch does not load under `weights_only`. {_TRUST}"

@@ -1,0 +1,5 @@
+"""The `lightning-utils` command."""
+
+from lightning_utils.cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,161 @@
+"""Our `LightningCLI`: `fit`, `validate`, `test` and `predict`."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from types import MethodType
+from typing import Any
+
+from jsonargparse import Namespace
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lightning_utils._batches import images_of, scores_over_views
+from lightning_utils._scores import scores_of
+from lightning_utils.binary.weights_file import WeightsFile
+from lightning_utils.classifier import ImageClassifier
+from lightning_utils.cli import predict, supply, weights
+from lightning_utils.cli.config import KeepConfigs, keep_earlier_rows
+from lightning_utils.cli.errors import BriefParser
+from lightning_utils.cli.given import Given
+
+
+class Application(LightningCLI):
+    """Unlike its base, it does nothing until `run`."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = list(words)
+
+    def run(self, *, from_python: bool) -> None:
+        """Parse the words, build what they describe, and run their subcommand."""
+        self.given = Given(self.words)
+        self.given.declare_network_functions()
+        with ExitStack() as self._cleanup:
+            super().__init__(
+                LightningModule if "model" in self.given else ImageClassifier,
+                subclass_mode_model="model" in self.given,
+                save_config_callback=KeepConfigs,
+                seed_everything_default=42,
+                auto_configure_optimizers=False,
+                args=self.words if from_python else None,  # processes of DDP start from the command line again
+                parser_class=BriefParser,
+                parser_kwargs={
+                    "prog": "lightning-utils",
+                    "description": "Train and evaluate image classifiers.",
+                    "epilog": "There is also `export CHECKPOINT FILE`, which packs binary and ternary weights.",
+                    "predict": {"prog": "lightning-utils predict"},
+                },
+            )
+
+    @property
+    def steps_taken(self) -> int:
+        """The optimizer steps so far."""
+        return self.trainer.global_step if hasattr(self, "trainer") else 0
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        supply.declare(parser, self.given)
+        parser.add_argument(
+            "--weights",
+            type=str | None,
+            help="Load only the weights in this checkpoint, state dict or packed file. In `fit`, a head of another "
+            "size is left out, and a `--ckpt_path` that finds a file wins.",
+        )
+        if parser.prog.endswith("predict"):
+            parser.add_argument("--images", nargs="+", type=str, help="Classify these files or folders instead.")
+
+    @property
+    def _options(self) -> Namespace:
+        return self.config[self.subcommand]
+
+    def before_instantiate_classes(self) -> None:
+        options = self._options
+        if options.data is None and not options.get("images") and "model" not in self.given:
+            raise ValueError(
+                "There is no data. Name a DataModule, as in `--data CIFAR10DataModule`, or pass a `--config`."
+            )
+        if self.subcommand == "fit" or options.weights is None:
+            return
+        if options.ckpt_path is not None:  # an evaluation scores one file: the one that is named later
+            if all(getattr(self.given.last_of(key), "is_typed", False) for key in ("weights", "ckpt_path")):
+                raise ValueError("`--weights` and `--ckpt_path` both name the file to score. Pass one of them.")
+            is_last = getattr(self.given.last_of("weights", "ckpt_path"), "key", None) == "weights"
+            options["ckpt_path" if is_last else "weights"] = None
+        if options.weights is not None and not getattr(self.given.last_of("weights"), "is_typed", False):
+            rank_zero_warn(
+                f"{options.weights} is scored, since a config names it as `weights`. In the config of a `fit`, those "
+                "are the weights that it started from: pass `--ckpt_path` for those that it ended with."
+            )
+
+    def instantiate_classes(self) -> None:
+        """The Trainer and the data come first, since the model is made to suit them."""
+        options, parser = self._options, self._parser(self.subcommand)
+        parts = parser.instantiate(_without(options, "model"), instantiate_groups=False)
+        self.config_init = Namespace({self.subcommand: parts})
+        self.trainer = self.instantiate_trainer()
+        self.file = options.weights and self._read(options.weights)
+        self.datamodule = _instantiate_data(options.data)
+        if options.get("images"):
+            self.datamodule = self._new_images(options.images)
+        # The config that is saved stays as it was given, and this one goes into the model's hyperparameters.
+        self.config = self.config.clone()
+        model = self._options.model
+        if self.subcommand != "fit" and "objective" in supply.options_of(model):
+            supply.options_of(model).objective = None  # its teacher may be large, or gone
+        supply.fill(model, self.datamodule, self.given, self._statistics)
+        self.model = parser.instantiate(_without(self._options, "trainer")).model
+
+    def _read(self, path: str) -> WeightsFile:
+        return WeightsFile.read(path, self._options.weights_only is not False)
+
+    def _new_images(self, paths: Sequence[str]) -> LightningDataModule:
+        options = self._options
+        if not (options.weights or options.ckpt_path):
+            raise ValueError("`--images` needs a trained network: pass `--ckpt_path` or `--weights`.")
+        file = self.file or self._read(predict.a_file_of_the_run(self.trainer, options.ckpt_path))
+        cache = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        return predict.new_images(paths, file, self.datamodule, cache)
+
+    def _statistics(self) -> tuple[list[float], list[float]]:
+        data = self.datamodule
+        will_be_loaded = weights.has_normalization(self.file) if self.file else self._options.ckpt_path
+        if self.subcommand != "fit" and will_be_loaded and not data.num_samples:
+            return [0.0] * data.in_channels, [1.0] * data.in_channels
+        return list(data.mean), list(data.std)
+
+    def after_instantiate_classes(self) -> None:
+        ckpt_path, is_fit, model = self._options.ckpt_path, self.subcommand == "fit", self.model
+        supply.check_fit(model, self.datamodule)
+        if self.file:
+            weights.load_into(model, self.file, to_train=is_fit, is_mean_given="model.mean" in self.given)
+        for logger in self.trainer.loggers if ckpt_path and self.trainer.is_global_zero else ():
+            if isinstance(logger, CSVLogger):
+                keep_earlier_rows(logger)
+        if is_fit:
+            return
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if self.file or ckpt_path:
+            callbacks.append(weights.CompareData(self.file) if self.file else weights.RequireCheckpoint())
+        else:
+            rank_zero_warn("There is no `--ckpt_path` and no `--weights`, so the network is evaluated as it was made.")
+        if self.subcommand == "predict":
+            callbacks.append(predict.WritePredictions(self.datamodule))
+            if not is_overridden("predict_step", model):  # Lightning's own would hand `forward` the labels too
+                model.predict_step = MethodType(_predict_step, model)
+
+
+def _predict_step(model: LightningModule, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+    return scores_over_views(lambda images: scores_of(model(images)), batch, images_of(batch))[0]
+
+
+def _instantiate_data(section: Namespace | None) -> LightningDataModule | None:
+    """By a parser of its own, in which nothing is linked to it."""
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+    return parser.instantiate(Namespace(data=section)).data
+
+
+def _without(options: Namespace, *sections: str) -> Namespace:
+    return Namespace({**{key: x for key, x in vars(options).items() if key not in sections}, "data": None})

@@ -1,0 +1,33 @@
+"""From the words of a command line to a finished run, or to a short message."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from lightning_utils.cli import export
+from lightning_utils.cli.application import Application
+from lightning_utils.cli.errors import is_a_fault_in_training, summary
+
+_SHOW_TRACEBACK = "LIGHTNING_UTILS_TRACEBACK"
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run the command with the words of the command line or, from Python, with `args`, where errors are raised."""
+    words = list(sys.argv[1:] if args is None else args)
+    if "" not in sys.path:
+        sys.path.append("")  # so that a config can name a class in a file in the current folder, as under `python -m`
+    with warnings.catch_warnings():
+        # Workers would only slow whole-batch loaders down. The other two are Lightning's own to fix.
+        warnings.filterwarnings("ignore", ".*does not have many workers")
+        warnings.filterwarnings("ignore", ".*LeafSpec")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"lightning\.")
+        application = Application(words)
+        try:
+            export.main(words[1:]) if words[:1] == ["export"] else application.run(from_python=args is not None)
+        except Exception as error:
+            is_raised = args is not None and words[:1] != ["export"]
+            if is_raised or os.environ.get(_SHOW_TRACEBACK) or is_a_fault_in_training(error, application.steps_taken):
+                raise
+            print(summary(error, _SHOW_TRACEBACK), file=sys.stderr)
+            raise SystemExit(1) from None

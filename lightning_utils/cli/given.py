@@ -1,0 +1,76 @@
+"""Which options the user has given, on the command line or in a config. The parser is built to suit them."""
+
+import inspect
+import pkgutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import nn
+
+_SUBCOMMANDS = ("fit", "validate", "test", "predict")
+_WRAPPERS = ("class_path", "init_args", "dict_kwargs")
+_WITH_PARTS = ("config", "model", "net", "objective", "teacher")  # whose value may be a mapping, or a file of one
+NETWORKS = ("net", "teacher")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One option. Its `key` has dots, and no "init_args", "dict_kwargs" or "class_path"."""
+
+    key: str
+    value: Any
+    is_typed: bool  # on the command line, and not in a config
+
+
+class Given:
+    """The settings in `words`, in order. Whatever is malformed is passed over, and left to the parser to report."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.settings = [
+            Setting(key, value, name != "config")
+            for name, text in _options(words)
+            for key, value in _flattened(name.split("."), text, Path())
+        ]
+
+    def __contains__(self, key: str) -> bool:
+        return any(setting.key == key for setting in self.settings)
+
+    def last_of(self, *keys: str) -> Setting | None:
+        """The one among `keys` that comes last with a value."""
+        return next((x for x in reversed(self.settings) if x.key in keys and x.value not in (None, "null")), None)
+
+    def declare_network_functions(self) -> None:
+        """The parser takes a function for a network only if it says that it returns one, which most do not."""
+        for setting in self.settings:
+            if setting.key.rpartition(".")[2] in NETWORKS and isinstance(setting.value, str) and "." in setting.value:
+                with suppress(ImportError, AttributeError, ValueError):
+                    function = pkgutil.resolve_name(setting.value)
+                    if inspect.isfunction(function := inspect.unwrap(getattr(function, "__func__", function))):
+                        function.__annotations__["return"] = nn.Module
+
+
+def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word == "-c" or word.startswith("--"):
+            name, has_value, value = word.lstrip("-").partition("=")
+            yield "config" if name and "config".startswith(name) else name, value if has_value else following
+
+
+def _flattened(path: list[str], value: Any, folder: Path) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, str) and path[-1] in _WITH_PARTS:
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            if (file := folder / Path(value).expanduser()).is_file():
+                value, folder = yaml.safe_load(file.read_bytes()), file.parent
+        with suppress(yaml.YAMLError):
+            value = yaml.safe_load(value) if isinstance(value, str) and ":" in value else value
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _flattened([*path, *str(name).split(".")], inner, folder)
+        return
+    while path and path[0] in ("config", *_SUBCOMMANDS):
+        path = path[1:]
+    yield ".".join(name for name in path if name not in _WRAPPERS), value

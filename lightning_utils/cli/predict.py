@@ -1,0 +1,156 @@
+"""`predict`: a table of classes, for the test split or for new images."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+
+from lightning_utils._batches import class_names_of
+from lightning_utils._scores import as_logits, scores_of
+from lightning_utils._tables import numbered_paths, write_table
+from lightning_utils.binary.weights_file import WeightsFile
+from lightning_utils.callbacks import TemplateCheckpoint
+from lightning_utils.checkpoints.path import state_file
+from lightning_utils.data import Contents, Facts, ImageDataModule, Samples
+from lightning_utils.data.preparation import Preparation, printed
+from lightning_utils.data.sources.files import Folder
+from lightning_utils.data.sources.image_files import images_among
+
+
+@dataclass(eq=False, repr=False)
+class NewImages(ImageDataModule):
+    """Image files without labels, as a test split that is prepared as a run's own was."""
+
+    _: KW_ONLY
+    files: Sequence[str] = ()
+    preparation: Any = None
+
+    @property
+    def facts(self) -> Facts:
+        return self.preparation.facts()
+
+    def read(self) -> Contents:
+        return Contents(test=Samples(list(self.files), [0] * len(self.files)))
+
+
+def a_file_of_the_run(trainer: Trainer, ckpt_path: str | os.PathLike) -> str:
+    """Lightning chooses the "last" or "best" file only later, but all files of a run describe the same images."""
+    if (path := os.fspath(ckpt_path)) not in ("last", "best"):
+        return state_file(path)
+    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, TemplateCheckpoint)]
+    if found := [file for saver in savers for file in saver.files.newest()]:
+        return state_file(found[-1])
+    raise FileNotFoundError(f"`--ckpt_path {path}` finds no file of a TemplateCheckpoint. Give the checkpoint's path.")
+
+
+def new_images(paths: Sequence[str], weights: WeightsFile, configured: Any, cache_dir: str) -> NewImages:
+    """The images at `paths`, prepared as `weights` says. The `configured` DataModule lends what is code or speed."""
+    preparation = Preparation.among(weights.rest) or _as_configured(weights, configured)
+    transform = getattr(configured, "test_transforms", None) if preparation.test_transforms else None
+    if printed(transform) != preparation.test_transforms:
+        raise ValueError(
+            f"The test images of {weights.path} went through {preparation.test_transforms}, which a file cannot hold. "
+            f"Pass the run's config, with those `test_transforms`. This one has {printed(transform)}."
+        )
+    if preparation.dims[0] not in (1, 3):
+        raise ValueError(f"{weights.path} is for images of {preparation.dims[0]} channels, which no image file gives.")
+    return NewImages(
+        ".",
+        files=[file for path in paths for file in _image_files(Path(path).expanduser())],
+        preparation=preparation,
+        normalize=preparation.normalization is not None,
+        eval_crops=preparation.eval_crops,
+        test_transforms=transform,
+        batch_size=getattr(configured, "batch_size", None) or 64,
+        cache_dir=cache_dir,
+    )
+
+
+def _as_configured(weights: WeightsFile, data: Any) -> Preparation:
+    states = (each for each in weights.rest.values() if isinstance(each, Mapping) and each.get("trained_on"))
+    names = next((state["trained_on"]["class_names"] for state in states), None)
+    lacking = (
+        f"{weights.path} does not hold {'' if names else 'the class names, or '}how images are prepared: their size, "
+        "channels and normalization. A file of 0.1, of weights alone or of another DataModule does not."
+    )
+    if not isinstance(data, ImageDataModule):
+        raise ValueError(
+            f"{lacking} Describe the training data with one of our DataModules, in `--config` or `--data`."
+        )
+    try:
+        preparation = Preparation.of(data, names)
+    except OSError as error:
+        raise ValueError(f"{lacking} The training data would tell, but is not there: {error}") from error
+    rank_zero_warn(f"{lacking} They are taken from the config's `data`, which must be that of its run.")
+    return preparation
+
+
+def _image_files(path: Path) -> list[str]:
+    if path.is_file():
+        return [str(path)]
+    if not path.is_dir():
+        raise FileNotFoundError(f"`--images` names {path}, which is neither a file nor a folder.")
+    folder = Folder(path)
+    images = images_among(folder, folder.names)
+    for name in set(folder.names) - images:
+        folder.skip(name, "it is no image that Pillow can read")
+    for notice in folder.notices():
+        rank_zero_warn(notice)
+    if not images:
+        raise FileNotFoundError(f"{path} holds no images that Pillow can read.")
+    return [str(path / name) for name in sorted(images)]
+
+
+class WritePredictions(BasePredictionWriter):
+    """Write each image's class to a table in the run's folder or, if the module returns no scores, all that it does."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__("epoch")
+        self.data = data
+
+    def write_on_epoch_end(
+        self, trainer: Trainer, pl_module: LightningModule, predictions: Any, batch_indices: Any
+    ) -> None:
+        folder = trainer.log_dir or trainer.default_root_dir
+        shares = [trainer.strategy.broadcast((predictions, batch_indices), rank) for rank in range(trainer.world_size)]
+        if not trainer.is_global_zero:
+            return
+        batches = [batch for predictions, _ in shares for batch in predictions]
+        if len(batch_indices) == 1 and (scores := _scores_in(batches)) is not None:
+            indices = [index for _, (order,) in shares for batch in order for index in batch]
+            path = numbered_paths(folder, "predictions", ".csv")[-1]
+            write_table(path, self._rows(scores, indices if len(indices) == len(scores) else range(len(scores))))
+        else:
+            with fsspec.open(path := numbered_paths(folder, "predictions", ".pt")[-1], "wb") as file:
+                torch.save(batches, file)
+        rank_zero_info(f"Predictions are in {path}")
+
+    def _rows(self, scores: Tensor, indices: Sequence[int]) -> list[list[object]]:
+        data, is_new = self.data, isinstance(self.data, NewImages)
+        is_ours, names = isinstance(data, ImageDataModule), class_names_of(data, count=scores.shape[1])
+        targets = data.dataset_test.targets.tolist() if is_ours and not is_new else None
+        best = (as_logits(scores) / (data.eval_crops if is_ours else 1)).softmax(1).max(1)
+        rows: list[list[object]] = [
+            ["index", "target", "prediction", "predicted_class", "probability", *["file"] * is_new]
+        ]
+        for index, label, probability in sorted(zip(indices, best.indices.tolist(), best.values.tolist(), strict=True)):
+            file = [os.path.normpath(data.files[index])] if is_new else []
+            rows.append([index, targets and targets[index], label, names[label], probability, *file])
+        return rows
+
+
+def _scores_in(batches: list[Any]) -> Tensor | None:
+    try:
+        scores = [scores_of(batch) for batch in batches]
+    except TypeError:
+        return None
+    are_scores = scores and all(each.ndim == 2 and each.is_floating_point() and each.shape[1] > 1 for each in scores)
+    return torch.cat(scores).cpu() if are_scores else None

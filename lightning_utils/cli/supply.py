@@ -1,0 +1,148 @@
+"""What the data tells the model: the classes, the channels and the normalization. A value that the user gives wins."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_utils._devices import seeded
+from lightning_utils.classifier import ImageClassifier
+from lightning_utils.cli.given import NETWORKS, Given
+from lightning_utils.data import ImageDataModule
+from lightning_utils.data.options import SPLITS
+
+_SIZES = ("num_classes", "in_channels", "in_chans")
+_STATISTICS = ("mean", "std")
+_INSIDE_THE_MODEL = ("net", "objective.init_args.teacher")
+
+
+def _plain(key: str) -> str:
+    return key.replace(".init_args", "")
+
+
+def _is_classifier(section: Namespace) -> bool:
+    if "class_path" not in section:
+        return True
+    return inspect.isclass(kind := pkgutil.resolve_name(section.class_path)) and issubclass(kind, ImageClassifier)
+
+
+def options_of(section: Namespace) -> Namespace:
+    """The arguments in the section of a class, which for the classifier need not name the class."""
+    if "class_path" in section and section.get("init_args") is None:
+        section.init_args = Namespace()
+    return section.init_args if "class_path" in section else section
+
+
+def declare(parser: LightningArgumentParser, given: Given) -> None:
+    """Mark what the data will supply, so that it is neither asked of the user nor saved in the config."""
+    model = "model.init_args" if "model" in given else "model"
+    targets = [f"{model}.{name}" for name in (_SIZES if "model" in given else _SIZES[:1])]
+    if "model" not in given or _is_one_of_ours(given):
+        targets += [f"{model}.{name}" for name in _STATISTICS]
+    targets += [f"{model}.{network}.init_args.{name}" for network in _INSIDE_THE_MODEL for name in _SIZES]
+    for target in targets:
+        if _plain(target) not in given:  # the link itself does nothing, since `fill` has the data to itself
+            parser.link_arguments(f"data.{target.rpartition('.')[2]}", target, apply_on="instantiate")
+
+
+def _is_one_of_ours(given: Given) -> bool:
+    name = str(getattr(given.last_of("model"), "value", ""))
+    try:
+        return name == "ImageClassifier" or _is_classifier(Namespace(class_path=name))
+    except (ImportError, AttributeError, ValueError):  # the parser will say so
+        return False
+
+
+def fill(model: Namespace, data: Any, given: Given, statistics: Callable[[], tuple[Any, Any]]) -> None:
+    """Write the data's values into the section of the model, and into those of the networks in it."""
+    options = options_of(model)
+    sizes = _Sizes(data, options)
+    for key, section in _sections("model", model):
+        named, as_keywords = _arguments_of(section)
+        for name in _SIZES:
+            if f"{key}.{name}" in given or name not in (*named, *as_keywords) or not (value := sizes.get(name)):
+                continue
+            if name in named:
+                options_of(section)[name] = value
+            else:
+                section.dict_kwargs = {**section.get("dict_kwargs", {}), name: value}
+    if not _is_classifier(model):
+        return
+    named, _ = _arguments_of(model)
+    if "num_classes" in named and options.get("num_classes") is None:
+        raise ValueError(f"{type(data).__name__} has no `num_classes`. Give it with `--model.num_classes`.")
+    if "mean" in named and "model.mean" not in given and isinstance(data, ImageDataModule):
+        options.mean, options.std = (None, None) if data.is_normalized else statistics()
+
+
+class _Sizes:
+    """Asks the data only for what is needed, since it may have to read its files to know."""
+
+    def __init__(self, data: Any, options: Namespace) -> None:
+        self.data, self.options = data, options
+
+    def get(self, name: str) -> int | None:
+        if name == "num_classes":
+            value = getattr(self.data, name, None) or self.options.get(name)
+        else:
+            dims = list(getattr(self.data, "dims", None) or ())
+            value = getattr(self.data, "in_channels", None) or (dims[0] if len(dims) == 3 else None)
+        return int(value) if value else None
+
+
+def _sections(key: str, section: Any) -> Iterator[tuple[str, Namespace]]:
+    """The model and every network in it, each with its key."""
+    if key.rpartition(".")[2] in ("model", *NETWORKS):
+        yield key, section
+    for name, inner in vars(section.get("init_args", Namespace()) if "class_path" in section else section).items():
+        if isinstance(inner, Namespace) and "class_path" in inner:
+            yield from _sections(f"{key}.{name}", inner)
+
+
+def _arguments_of(section: Namespace) -> tuple[set[str], tuple[str, ...]]:
+    """The arguments that a section's class or function names, and the sizes that a function takes in `**kwargs`."""
+    make = pkgutil.resolve_name(section.class_path) if "class_path" in section else ImageClassifier
+    named: set[str] = set()
+    for each in make.__mro__ if inspect.isclass(make) else [make]:  # a class hands its `**kwargs` to its bases
+        parameters = inspect.signature(each.__init__ if inspect.isclass(each) else each).parameters
+        named.update(parameters)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return named, ()
+    if inspect.isclass(make):
+        return named, ()
+    return named, ("num_classes", "in_chans") if section.class_path.startswith("timm.") else ("num_classes",)
+
+
+def check_fit(model: LightningModule, data: Any) -> None:
+    """Raise unless the classifier takes the data's images, and gives a score for each of its classes."""
+    if not isinstance(model, ImageClassifier):
+        return
+    if (classes := getattr(data, "num_classes", None)) not in (None, model.num_classes):
+        raise ValueError(f"The data has {classes} classes, but `--model.num_classes` is {model.num_classes}.")
+    if not isinstance(data, ImageDataModule):
+        return
+    modes = {module: module.training for module in model.modules()}
+    with seeded(0, torch.device("cpu")), torch.no_grad():
+        split = next(each for name in reversed(SPLITS) if len(each := getattr(data, f"dataset_{name}")))
+        image = split[0][0]
+        image = image[0] if image.ndim == 4 else image  # one of several views
+        try:
+            scores = model.eval()(torch.stack([image, image]))
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"The network fails on the data's images, which have {len(image)} channel(s) of {image.shape[1]} x "
+                f"{image.shape[2]} pixels: {error}\nGive it its number of channels or its size, or change the data's."
+            ) from error
+        finally:
+            for module, training in modes.items():
+                module.training = training
+    if scores.shape[1:] != (model.num_classes,):
+        raise ValueError(
+            f"The network gives scores of shape {tuple(scores.shape[1:])}, but the data has {model.num_classes} "
+            "classes. Let it take an argument `num_classes`, which is then filled in, or set its own option for that."
+        )
