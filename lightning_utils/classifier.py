@@ -158,12 +158,10 @@ class ImageClassifier(LightningModule):
         # A script compiles only the branch for the type that the network has.
         elif isinstance(output, Tensor):
             return output
-        elif isinstance(output, dict):
+        elif torch.jit.isinstance(output, dict[str, Tensor]):
             return output["logits"]
-        elif hasattr(output, "logits"):
+        else:  # A script cannot ask whether a tuple has names, so a plain one is left to `method="trace"`.
             return output.logits
-        else:
-            return output[0]
 
     def _check_range(self, images: Tensor) -> None:
         # Our DataModules refuse to normalize twice. Of other data, the first batch tells.

@@ -1,7 +1,7 @@
 """Scores in any container, and TorchScript."""
 
-from collections import namedtuple
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -23,7 +23,12 @@ from lightning_utils.binary import BinaryActivation
 from lightning_utils.objectives import TRADES, Distillation
 from tests.helpers import Stranger, assert_identical, batches, is_binary, loader, small_net, trainer
 
-Output = namedtuple("Output", ["features", "logits"])  # noqa: PYI024
+
+class Output(NamedTuple):
+    features: torch.Tensor
+    logits: torch.Tensor
+
+
 CONTAINERS = {
     "mapping": lambda scores: {"features": -scores, "logits": scores},
     "object": lambda scores: SimpleNamespace(logits=scores),
@@ -90,7 +95,7 @@ class AsMapping(nn.Sequential):
 
 class AsTuple(nn.Sequential):
     def forward(self, x):
-        return x.mean((2, 3)), x
+        return Output(x, x.mean((2, 3)))
 
 
 @pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit|to_torchscript|updated_called)")

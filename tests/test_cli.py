@@ -35,6 +35,8 @@ RECIPES = [
     "cifar100 pgd",
     "svhn pgd pgd_svhn",
     "cifar10 fast_fgsm",
+    "cifar10 trades",
+    "mnist_trades",
     "mnist_012",
     "mnist_binary",
     "mnist_float",
@@ -196,13 +198,34 @@ def test_recipes(recipe):
     if "pgd_svhn" in names:
         options = saved["hyper_parameters"]
         assert options["optimizer"]["init_args"]["momentum"] == 0.9
-        assert (options["optimizer"]["init_args"]["lr"], options["attack"]["init_args"]["step_size"]) == pytest.approx(
-            (0.01, 1 / 255)
-        )
+        assert options["optimizer"]["init_args"]["lr"] == 0.01
+        assert options["attack"]["init_args"]["step_size"] == "1/255"
+
+
+def test_the_two_stages_of_reactnet():
+    formats.write("data", formats.cifar10())
+    brief = f"--data.batch_size 2 --trainer.max_steps 2 --trainer.limit_val_batches 0 {QUIET}"
+    start = f"fit --config {CONFIGS / 'cifar10.yaml'}"
+    run(f"{start} {brief} {SAVER}")
+    teacher = "--model.objective.weights run/m.2.pt"
+    run(f"{start} --config {CONFIGS / 'reactnet_1.yaml'} {teacher} {brief}")
+    run(f"{start} --config {CONFIGS / 'reactnet_2.yaml'} {teacher} {brief} --weights runs/reactnet_1/model.2.pt")
+    first, second = (torch.load(f"runs/reactnet_{stage}/model.2.pt") for stage in (1, 2))
+    key = "net.layer1.0.conv1.weight"
+    assert not is_binary(first["state_dict"][key])
+    assert is_binary(second["state_dict"][key])
+    assert (second["state_dict"][key].sign() == first["state_dict"][key].sign()).float().mean() > 0.9
+    decays = [[group["weight_decay"] for group in x["optimizer_states"][0]["param_groups"]] for x in (first, second)]
+    assert decays == [[0, 1e-5], [0]]
 
 
 def test_every_config_is_in_a_tested_recipe():
-    assert {path.stem for path in CONFIGS.glob("*.yaml")} == {"demo", *" ".join(RECIPES).split()}
+    assert {path.stem for path in CONFIGS.glob("*.yaml")} == {
+        "demo",
+        "reactnet_1",
+        "reactnet_2",
+        *" ".join(RECIPES).split(),
+    }
 
 
 @pytest.mark.parametrize(

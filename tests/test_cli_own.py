@@ -64,7 +64,8 @@ class Module(LightningModule):
 
 class Data(LightningDataModule):
     def train_dataloader(self):
-        return DataLoader(TensorDataset(torch.linspace(0, 1, 6 * 64).view(6, 1, 8, 8), torch.arange(6) % 3), 3)
+        images = torch.linspace(0, 1, 6 * 64).view(6, 1, 8, 8)
+        return DataLoader(TensorDataset(images, torch.arange(6) % 3), batch_size=3)
     val_dataloader = test_dataloader = predict_dataloader = train_dataloader
 """
 
@@ -92,7 +93,9 @@ def write_photos(folder, names=("=cat", "dog", "-eel"), count=6):
     for label, name in enumerate(names):
         Path(folder, name).mkdir(parents=True)
         for index in range(count):
-            pixels = draw.integers(0, 100, (20 + index, 30 - index, 3), np.uint8) + np.eye(3, dtype=np.uint8)[label] * 99
+            pixels = (
+                draw.integers(0, 100, (20 + index, 30 - index, 3), np.uint8) + np.eye(3, dtype=np.uint8)[label] * 99
+            )
             Image.fromarray(pixels).save(f"{folder}/{name}/{index}.jpg")
 
 
@@ -198,7 +201,9 @@ def test_a_restart_goes_on_from_its_checkpoint_and_not_from_the_weights():
     assert_identical(state("run/m.4.pt"), state("whole/m.4.pt"))
 
 
-@pytest.mark.parametrize("data", ["", "--data.normalize true --data.eval_crops 2", "--data.grayscale true --data.cache_size 20"])
+@pytest.mark.parametrize(
+    "data", ["", "--data.normalize true --data.eval_crops 2", "--data.grayscale true --data.cache_size 20"]
+)
 def test_a_new_image_gets_the_scores_that_it_gets_as_a_test_image(data):
     write_photos("photos/train")
     write_photos("photos/test")
@@ -215,7 +220,7 @@ def test_a_new_image_gets_the_scores_that_it_gets_as_a_test_image(data):
     sources = [
         f"{CONFIG} --ckpt_path last",
         f"{CONFIG} --weights m.safetensors",
-        f"--ckpt_path run/m.1.pt {QUIET} {LOGGER}",
+        f"--model.net ConvNet --ckpt_path run/m.1.pt {QUIET} {LOGGER}",
     ]
     for version, source in enumerate(sources, 2):
         run(f"predict {source} --images @new")
@@ -227,10 +232,20 @@ def test_a_new_image_gets_the_scores_that_it_gets_as_a_test_image(data):
 def test_a_file_of_0_1_says_what_it_lacks():
     write_photos("photos")
     with pytest.raises(ValueError, match="does not hold how images are prepared.*--config"):
-        run(f"predict --ckpt_path {STORED / 'cli-0.1.pt'} --images photos {QUIET}")
+        run(f"predict --model.net ConvNet --ckpt_path {STORED / 'cli-0.1.pt'} --images photos {QUIET}")
     with pytest.warns(UserWarning, match="taken from the config's `data`"):
-        run(f"predict --config {STORED / 'config-0.1.yaml'} --ckpt_path {STORED / 'cli-0.1.pt'} --images photos {LOGGER}")
+        run(f"predict --config {STORED}/config-0.1.yaml --ckpt_path {STORED}/cli-0.1.pt --images photos {LOGGER}")
     assert len(predictions(0)) == 18
+
+
+def test_a_checkpoint_with_pickled_objects_needs_the_users_word():
+    run(f"fit {DIGITS} {SAVER} {BRIEF}")
+    torch.save({**torch.load("run/m.2.pt"), "more": Path("x")}, "m.pt")
+    for version, option in enumerate(("--ckpt_path", "--weights"), 1):
+        with pytest.raises(ValueError, match="PosixPath|WindowsPath"):
+            run(f"validate {CONFIG} {option} m.pt")
+        run(f"validate {CONFIG} {option} m.pt --weights_only false")
+        assert logged(version)["val_loss"] == logged(0)["val_loss"]
 
 
 def test_a_budget_as_a_fraction():
@@ -247,7 +262,7 @@ def test_a_budget_as_a_fraction():
     ("words", "message"),
     [
         ("fit --model.net ConvNet", "There is no data"),
-        ("fit --data DigitsDataModule --model.net mine.absent", "mine.absent"),
+        ("fit --data DigitsDataModule --model.net mine.absent", "no attribute 'absent'"),
         (f"fit {DIGITS} --data.batchsize 3", "batchsize"),
         (f"fit {DIGITS} --model.attack PGD --model.attack.eps 8", "Did you mean 8/255"),
         (f"fit {GREY} --model.net mine.fixed", "the data has 3 classes"),
@@ -256,7 +271,7 @@ def test_a_budget_as_a_fraction():
         (f"test {DIGITS} --weights mine.py", "mine.py is damaged"),
         (f"test {DIGITS} --ckpt_path mine.py", "mine.py"),
         (f"predict {DIGITS} --images .", "needs a trained network"),
-        ("fit --data ImageFolderDataModule --data.data_dir absent --model.net ConvNet", "absent"),
+        ("fit --data ImageFolderDataModule --data.data_dir absent --data.image_size 8 --model.net ConvNet", "absent"),
         ("fit --config absent.yaml", "absent.yaml"),
     ],
 )
@@ -267,7 +282,7 @@ def test_a_mistake_ends_in_a_few_lines(words, message, capsys, monkeypatch):
     said = capsys.readouterr().err.partition("lightning-utils: ")[2]
     assert stop.value.code
     assert message in said
-    assert len(said.splitlines()) <= 8
+    assert len(said.splitlines()) <= 4, said
 
 
 def test_a_fault_in_the_users_file_names_its_line():

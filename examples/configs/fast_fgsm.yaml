@@ -6,7 +6,7 @@ model:
   lr_scheduler: TriangleSchedule
   attack:
     class_path: FGSM
-    init_args: {eps: 0.03137255, step_size: 0.03921569, random_start: true}
+    init_args: {eps: 8/255, step_size: 10/255, random_start: true}
 trainer:
   max_epochs: 15
   callbacks:

@@ -1,4 +1,4 @@
-# PGD training as in Rice et al. (2020), for cifar10.yaml or cifar100.yaml. The budget is 8/255, a step 2/255.
+# PGD training as in Rice et al. (2020), for cifar10.yaml or cifar100.yaml.
 model:
   optimizer:
     class_path: SGD
@@ -8,7 +8,7 @@ model:
     init_args: {milestones: [0.5, 0.75], gamma: 0.1}
   attack:
     class_path: PGD
-    init_args: {eps: 0.03137255, step_size: 0.00784314, steps: 10}
+    init_args: {eps: 8/255, step_size: 2/255, steps: 10}
 trainer:
   max_epochs: 200
   callbacks:

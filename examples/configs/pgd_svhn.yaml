@@ -3,5 +3,5 @@ model:
   optimizer:
     init_args: {lr: 0.01}
   attack:
-    init_args: {step_size: 0.00392157}
+    init_args: {step_size: 1/255}
   attack_warmup_epochs: 5  # training on SVHN stalls at the full budget

@@ -1,11 +1,13 @@
 """Our `LightningCLI`: `fit`, `validate`, `test` and `predict`."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -16,11 +18,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utils._batches import images_of, scores_over_views
 from lightning_utils._scores import scores_of
 from lightning_utils.binary.weights_file import WeightsFile
+from lightning_utils.checkpoints.reading import read_checkpoint
 from lightning_utils.classifier import ImageClassifier
 from lightning_utils.cli import predict, supply, weights
 from lightning_utils.cli.config import KeepConfigs, keep_earlier_rows
-from lightning_utils.cli.errors import BriefParser
 from lightning_utils.cli.given import Given
+from lightning_utils.cli.parser import Parser
 
 
 class Application(LightningCLI):
@@ -41,7 +44,7 @@ class Application(LightningCLI):
                 seed_everything_default=42,
                 auto_configure_optimizers=False,
                 args=self.words if from_python else None,  # processes of DDP start from the command line again
-                parser_class=BriefParser,
+                parser_class=Parser,
                 parser_kwargs={
                     "prog": "lightning-utils",
                     "description": "Train and evaluate image classifiers.",
@@ -68,10 +71,21 @@ class Application(LightningCLI):
 
     @property
     def _options(self) -> Namespace:
-        return self.config[self.subcommand]
+        return self.config[self.config.subcommand]
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """Next, Lightning reads the model's options from `ckpt_path`: unchecked, and always under `weights_only`."""
+        super().parse_arguments(parser, args)
+        self._ckpt_path = path = self._options.ckpt_path
+        if not (path and os.path.isfile(path)):
+            return
+        read_checkpoint(path, self._options.weights_only is not False)
+        if torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            self._options.ckpt_path = None
 
     def before_instantiate_classes(self) -> None:
         options = self._options
+        options.ckpt_path = self._ckpt_path
         if options.data is None and not options.get("images") and "model" not in self.given:
             raise ValueError(
                 "There is no data. Name a DataModule, as in `--data CIFAR10DataModule`, or pass a `--config`."

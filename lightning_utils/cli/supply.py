@@ -26,9 +26,7 @@ def _plain(key: str) -> str:
 
 
 def _is_classifier(section: Namespace) -> bool:
-    if "class_path" not in section:
-        return True
-    return inspect.isclass(kind := pkgutil.resolve_name(section.class_path)) and issubclass(kind, ImageClassifier)
+    return inspect.isclass(kind := _maker(section)) and issubclass(kind, ImageClassifier)
 
 
 def options_of(section: Namespace) -> Namespace:
@@ -63,20 +61,20 @@ def fill(model: Namespace, data: Any, given: Given, statistics: Callable[[], tup
     options = options_of(model)
     sizes = _Sizes(data, options)
     for key, section in _sections("model", model):
-        named, as_keywords = _arguments_of(section)
+        taken = _arguments_of(make := _maker(section))
         for name in _SIZES:
-            if f"{key}.{name}" in given or name not in (*named, *as_keywords) or not (value := sizes.get(name)):
+            if f"{key}.{name}" in given or name not in taken or not (value := sizes.get(name)):
                 continue
-            if name in named:
+            if inspect.isclass(make):
                 options_of(section)[name] = value
             else:
                 section.dict_kwargs = {**section.get("dict_kwargs", {}), name: value}
     if not _is_classifier(model):
         return
-    named, _ = _arguments_of(model)
-    if "num_classes" in named and options.get("num_classes") is None:
+    taken = _arguments_of(_maker(model))
+    if "num_classes" in taken and options.get("num_classes") is None:
         raise ValueError(f"{type(data).__name__} has no `num_classes`. Give it with `--model.num_classes`.")
-    if "mean" in named and "model.mean" not in given and isinstance(data, ImageDataModule):
+    if "mean" in taken and "model.mean" not in given and isinstance(data, ImageDataModule):
         options.mean, options.std = (None, None) if data.is_normalized else statistics()
 
 
@@ -104,18 +102,23 @@ def _sections(key: str, section: Any) -> Iterator[tuple[str, Namespace]]:
             yield from _sections(f"{key}.{name}", inner)
 
 
-def _arguments_of(section: Namespace) -> tuple[set[str], tuple[str, ...]]:
-    """The arguments that a section's class or function names, and the sizes that a function takes in `**kwargs`."""
-    make = pkgutil.resolve_name(section.class_path) if "class_path" in section else ImageClassifier
-    named: set[str] = set()
-    for each in make.__mro__ if inspect.isclass(make) else [make]:  # a class hands its `**kwargs` to its bases
-        parameters = inspect.signature(each.__init__ if inspect.isclass(each) else each).parameters
-        named.update(parameters)
+def _arguments_of(make: Callable) -> set[str]:
+    """The arguments that a class or a function takes. A class hands its `**kwargs` to its bases."""
+    names: set[str] = set()
+    bases = make.__mro__ if inspect.isclass(make) else ()
+    for function in [vars(base)["__init__"] for base in bases if "__init__" in vars(base)] or [make]:
+        parameters = inspect.signature(function).parameters
+        names.update(parameters)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return named, ()
-    if inspect.isclass(make):
-        return named, ()
-    return named, ("num_classes", "in_chans") if section.class_path.startswith("timm.") else ("num_classes",)
+            return names
+    if bases:
+        return names
+    # What the functions of torchvision and timm take in `**kwargs`.
+    return names | ({"num_classes", "in_chans"} if make.__module__.startswith("timm.") else {"num_classes"})
+
+
+def _maker(section: Namespace) -> Callable:
+    return pkgutil.resolve_name(section.class_path) if "class_path" in section else ImageClassifier
 
 
 def check_fit(model: LightningModule, data: Any) -> None:

@@ -119,7 +119,9 @@ class TheirWideResNet(nn.Module):
         super().__init__()
         self.conv1, self.bn1, self.fc = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(128), nn.Linear(128, 10)
         stages = {"block1": (16, 32, 1), "block2": (32, 64, 2), "block3": (64, 128, 2)}
-        for name, (inputs, outputs, stride) in (stages | {"sub_block1": (16, 32, 1)} if has_unused_block else stages).items():
+        for name, (inputs, outputs, stride) in (
+            stages | {"sub_block1": (16, 32, 1)} if has_unused_block else stages
+        ).items():
             layer = nn.Sequential(TheirBlock(inputs, outputs, stride), TheirBlock(outputs, outputs, 1))
             self.add_module(name, nn.ModuleDict({"layer": layer}))
         self.register_buffer("mu", torch.rand(3, 1, 1) if normalizes else None)

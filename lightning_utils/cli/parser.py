@@ -1,0 +1,30 @@
+"""Lightning's parser, with short errors."""
+
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from jsonargparse import ArgumentError
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightning_utils.cli.errors import behind_the_parser, clipped
+
+
+class Parser(LightningArgumentParser):
+    """Leaves the list of all options out of its errors, and lets the data supply a function's arguments."""
+
+    def add_function_arguments(self, *args: Any, linked_targets: Collection[str] = (), **kwargs: Any) -> list[str]:
+        # jsonargparse hands `linked_targets` to classes and functions alike, but takes them only for a class.
+        return super().add_function_arguments(
+            *args, **{**kwargs, "skip": {*linked_targets, *(kwargs.get("skip") or ())}}
+        )
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:  # as for the options of a class, whose error is part of its owner's
+            raise ArgumentError(None, message) from ex
+        if ex is not None and (cause := behind_the_parser(ex)) is not ex:
+            message = f"{message.splitlines()[0]} {cause}"
+        self.exit(
+            2,
+            f"lightning-utils: error: {clipped(message)}\n`lightning-utils fit --help` lists the options, and "
+            "`--data.help CLASS` or `--model.net.help CLASS` those of a class.\n",
+        )
