@@ -4,19 +4,32 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
+import safetensors.torch
+import timm
 from nbclient import NotebookClient
 from nbformat import read
 
 from lightning_utils.cli import main
 from tests.data import formats
 from tests.helpers import ROOT
+from tests.test_cli_own import write_photos
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
+COMMANDS = {"lightning-utils": main, "mv": lambda x: shutil.move(*x), "cat": lambda x: Path(*x).read_bytes()}
+
+
+def write_what_fine_tuning_needs():
+    for folder in ("photos/train", "photos/test", "new"):
+        write_photos(folder)
+    Path("pretrained").mkdir()
+    safetensors.torch.save_file(timm.create_model("resnet18").state_dict(), "pretrained/model.safetensors")
 
 
 def blocks(text, language):
@@ -36,9 +49,13 @@ def test_a_page(page):
     assert len(calls) > 20 or "scripts" not in page.name
     for code in [*blocks(text, "python")[:1], *calls, *blocks(text, "python")[1:]]:
         exec(code, namespace)
-    for line in "".join(blocks(text, "bash")).splitlines():
-        if line.startswith("lightning-utils"):
-            main(shlex.split(line)[1:])
+    if "photos.yaml" in text:
+        write_what_fine_tuning_needs()
+    for name, config in re.findall(r"^```yaml\n# (\S+\.yaml)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        Path(name).write_text(config)
+    for command, *words in map(shlex.split, "".join(blocks(text, "bash")).splitlines()):
+        if command in COMMANDS:
+            COMMANDS[command](words)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = (page.parent / (target or page.name)).read_text(encoding="utf-8")
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.lower()

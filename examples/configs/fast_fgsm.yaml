@@ -1,4 +1,4 @@
-# Fast FGSM training as in Wong et al. (2020), for cifar10.yaml. The budget is 8/255, the step 10/255.
+# Fast FGSM training as in Wong et al. (2020), for cifar10.yaml.
 model:
   optimizer:
     class_path: SGD

@@ -1,4 +1,4 @@
-# What changes for SVHN: --config svhn.yaml --config pgd.yaml --config pgd_svhn.yaml. A step is 1/255.
+# What changes for SVHN: --config svhn.yaml --config pgd.yaml --config pgd_svhn.yaml.
 model:
   optimizer:
     init_args: {lr: 0.01}
