@@ -58,7 +58,7 @@ def test_a_page(page):
             COMMANDS[command](words)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = (page.parent / (target or page.name)).read_text(encoding="utf-8")
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.lower()
+        assert not anchor or f"#-{anchor}\n" in linked.lower().replace(" ", "-")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
