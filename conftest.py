@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-os.environ.update(MPLBACKEND="Agg", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", NUMBA_NUM_THREADS="2")
+os.environ.update(MPLBACKEND="Agg", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,23 +1,32 @@
 """The size of a packed file, and popcount inference against float32 and int8, on the same threads.
 
-pip install onnx onnxruntime
-python benchmarks/inference.py [--threads 1]
+python benchmarks/inference.py [--threads 2] [--batches 16] [--only ResNet]
+
+To hold both us and torch to AVX2, set LIGHTNING_UTILS_KERNEL=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2.
 """
 
 import argparse
 import copy
+import ctypes
 import importlib.util
 import logging
+import re
+import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from common import describe_machine, race
 from torch import Tensor, nn
+from torch.nn import functional
 
-from lightning_utils.binary import accelerate, binarized, save_packed
+from lightning_utils.binary import BinaryActivation, accelerate, binarized, save_packed
+from lightning_utils.binary.inference.kernels import machine
+from lightning_utils.binary.inference.kernels.kernel import kernel_for
 from lightning_utils.models import PreActResNet, XNORNet
 
 
@@ -44,25 +53,94 @@ def int8(model: nn.Module, x: Tensor, scratch: Path) -> Callable[[], object]:
     return lambda: session.run(None, feed)
 
 
-def compare(title: str, model: nn.Module, x: Tensor, scratch: Path, repeat: int) -> None:
+def peak_megabytes(work: Callable[[], object]) -> float:
+    """By how much a call raises the process's memory at most. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    work()
+    after = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return (int(after[1]) - int(before[1])) / 1e3
+
+
+class Residual(nn.Module):
+    """Sign, convolution and BatchNorm, with a shortcut around them that pools and pads. The float twin has no sign."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.sign, self.extra = BinaryActivation(), (outputs - inputs) // 2
+        self.conv, self.norm = nn.Conv2d(inputs, outputs, 3, outputs // inputs, 1, bias=False), nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.norm(self.conv(self.sign(x)))
+        out += functional.pad(functional.avg_pool2d(x, 2), (0, 0, 0, 0, self.extra, self.extra)) if self.extra else x
+        return functional.hardtanh(out, inplace=True)
+
+
+def resnet(widths: tuple[int, ...], layers: int) -> nn.Module:
+    """So many residual layers at each width."""
+    outputs = [width for width in widths for _ in range(layers)]
+    stem = [nn.Conv2d(3, widths[0], 3, padding=1, bias=False), nn.BatchNorm2d(widths[0])]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)]
+    return nn.Sequential(*stem, *map(Residual, [widths[0], *outputs], outputs), *head)
+
+
+def ordinary(model: nn.Module) -> nn.Module:
+    """The float32 network of the same shape. Where a sign is the only activation, a ReLU in place stands for it."""
+    twin = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    for name, module in list(twin.named_modules()):
+        if isinstance(module, BinaryActivation):
+            twin.set_submodule(name, nn.ReLU(inplace=True) if isinstance(model, XNORNet) else nn.Identity())
+    return twin
+
+
+WORK = {  # the model, and the shape of an image
+    "3x3, 256 channels": (lambda: nn.Conv2d(256, 256, 3, padding=1, bias=False), (256, 16, 16)),
+    "3x3, 512 channels": (lambda: nn.Conv2d(512, 512, 3, padding=1, bias=False), (512, 8, 8)),
+    "XNORNet": (XNORNet, (3, 32, 32)),
+    "ResNet-18": (lambda: resnet((64, 128, 256, 512), 4), (3, 32, 32)),
+    "ResNet-20": (lambda: resnet((16, 32, 64), 6), (3, 32, 32)),
+}
+
+
+def compare(title: str, batches: list[int], scratch: Path) -> None:
     """Time one model. Ours packs its input in every call."""
-    x = x.to(memory_format=torch.channels_last)
-    floats, fast = copy.deepcopy(model).to(memory_format=torch.channels_last), accelerate(model, x, verbose=False)
-    work = {"float32": lambda: floats(x), "popcount": lambda: fast(x)}
-    if importlib.util.find_spec("onnxruntime"):
-        work["int8"] = int8(model, x, scratch)
-    with torch.inference_mode():
-        seconds = race(work, rounds=9, repeat=repeat)
-    cells = [f"{name} {1e3 * taken:7.2f} ms ({seconds['float32'] / taken:4.1f}x)" for name, taken in seconds.items()]
-    print(f"{title:<38}{'  '.join(cells)}", flush=True)
+    make, shape = WORK[title]
+    model, is_a_layer = make().eval(), shape[0] > 3
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            nn.init.normal_(norm.bias, std=0.3)
+    with binarized(model, layers="*" if is_a_layer else None):
+        images = torch.rand(max(batches), *shape).to(memory_format=torch.channels_last)
+        images = images.round_().mul_(2).sub_(1) if is_a_layer else images
+        kernel_for.cache_clear()
+        start, fast = time.perf_counter(), accelerate(model, images[:1], verbose=False)
+        print(f"{title}: accelerate, with compiling and the first call, takes {time.perf_counter() - start:.2f} s")
+        floats = ordinary(model)
+    for batch in batches:
+        x = images[:batch]
+        work = {"float32": partial(floats, x), "ours": partial(fast, x)}
+        if importlib.util.find_spec("onnxruntime"):
+            work["int8"] = int8(floats, x, scratch)
+        with torch.inference_mode():
+            seconds = race(work, rounds=9, repeat=16 // batch + 1)
+            memory = [f"{peak_megabytes(work[name]):.0f}" for name in ("float32", "ours") if sys.platform == "linux"]
+        cells = [
+            f"{name} {1e3 * taken:7.2f} ms ({seconds['float32'] / taken:4.1f}x)" for name, taken in seconds.items()
+        ]
+        print(f"  batch {batch:>2}: {'  '.join(cells)}  peak MB {' and '.join(memory)}", flush=True)
 
 
 def main() -> None:
     """Print sizes, then times."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    torch.set_num_threads(parser.parse_args().threads)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
+    parser.add_argument("--only", default="", help="a part of a row's title")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     describe_machine()
+    print(f"kernel: {machine.chosen().name}; torch's: {torch.backends.cpu.get_cpu_capability()}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.manual_seed(0)
@@ -73,16 +151,9 @@ def main() -> None:
             save_packed(net, scratch / "packed")
         whole, packed = ((scratch / name).stat().st_size for name in ("float.pt", "packed"))
         print(f"PreActResNet(18): {whole:,} bytes in float, {packed:,} packed, {whole / packed:.1f}x smaller")
-        for channels, size in ((256, 16), (512, 8)):
-            for batch in (1, 64):
-                with binarized(nn.Conv2d(channels, channels, 3, padding=1, bias=False).eval(), layers="*") as layer:
-                    x = torch.randint(2, (batch, channels, size, size)) * 2.0 - 1
-                    compare(
-                        f"3x3, {channels} channels, {size}x{size}, batch {batch}", layer, x, scratch, 30 // batch + 1
-                    )
-        with binarized(XNORNet().eval()) as net:
-            for batch in (1, 64):
-                compare(f"XNORNet, 32x32, batch {batch}", net, torch.rand(batch, 3, 32, 32), scratch, 20 // batch + 1)
+        for title in WORK:
+            if options.only in title:
+                compare(title, options.batches, scratch)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from torch import nn
 
 import lightning_utils as lu
 from lightning_utils.attacks import FGSM, AdvertorchAttack, AutoAttack
-from lightning_utils.binary import accelerate
+from lightning_utils.binary import accelerate, export_onnx
 from tests.helpers import python
 
 
@@ -31,7 +31,7 @@ import lightning_utils as lu
 lu.attacks, lu.binary, lu.callbacks, lu.checkpoints, lu.data, lu.functional, lu.metrics, lu.models, lu.schedules
 assert state() == before
 new = {name.partition(".")[0] for name in set(sys.modules) - loaded}
-assert not new & {"numba", "llvmlite", "sklearn", "advertorch", "pyautoattack", "pooch", "jsonargparse"}, new
+assert not new & {"onnx", "llvmlite", "sklearn", "advertorch", "pyautoattack", "pooch", "jsonargparse"}, new
 """)
     assert result.returncode == 0, result.stderr
 
@@ -40,7 +40,8 @@ assert not new & {"numba", "llvmlite", "sklearn", "advertorch", "pyautoattack", 
     ("package", "extra", "use"),
     [
         ("sklearn", "demo", lambda: lu.DigitsDataModule().setup()),
-        ("numba", "fast", lambda: accelerate(nn.Linear(2, 2), torch.ones(1, 2))),
+        ("llvmlite", "fast", lambda: accelerate(nn.Linear(2, 2), torch.ones(1, 2))),
+        ("onnxscript", "onnx", lambda: export_onnx(nn.Linear(2, 2), torch.ones(1, 2), "m.onnx")),
         ("advertorch", "advertorch", lambda: AdvertorchAttack("LinfPGDAttack")),
         ("pyautoattack", "autoattack", lambda: AutoAttack(0.1)),
     ],

@@ -11,7 +11,7 @@ model:
   objective:
     class_path: TRADES
     init_args:
-      beta: 1.0
+      beta: 6.0
       attack:
         class_path: PGD
         init_args: {eps: 0.3, step_size: 0.075, steps: 7}

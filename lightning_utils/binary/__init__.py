@@ -5,6 +5,7 @@ from lightning_utils.binary.activation import BinaryActivation
 from lightning_utils.binary.bop import Bop
 from lightning_utils.binary.helpers import binarize, binarized, binary_layers, binary_parameter_groups
 from lightning_utils.binary.inference.accelerate import accelerate
+from lightning_utils.binary.inference.onnx import export_onnx
 from lightning_utils.binary.packing import load_packed, save_packed
 from lightning_utils.binary.quantizers import (
     BitNetQuantizer,
@@ -38,6 +39,7 @@ __all__ = [
     "binary_layers",
     "binary_parameter_groups",
     "binary_summary",
+    "export_onnx",
     "load_packed",
     "save_packed",
     "straight_through",

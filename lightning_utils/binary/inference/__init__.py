@@ -1,1 +1,1 @@
-"""Run fully binary layers by XNOR and popcount."""
+"""Run fully binary layers on packed bits, and export packed weights to ONNX."""

@@ -1,85 +1,83 @@
-"""Swap a model's fully binary layers for popcount ones."""
+"""Make a copy of a model whose fully binary layers run on packed bits."""
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.fx.proxy import TraceError
 
 from lightning_utils._requirements import import_extra
-from lightning_utils.binary.activation import BinaryActivation
-from lightning_utils.binary.inference.layers import PopcountLayer, pair
-from lightning_utils.binary.layout import Layout, weight_of, weighted_layers
+from lightning_utils.binary.inference.fused import FusedForward
+from lightning_utils.binary.inference.layers import PopcountLayer
+from lightning_utils.binary.inference.passes import PASSES
+from lightning_utils.binary.inference.program import Program
+from lightning_utils.binary.inference.step import Step
+from lightning_utils.binary.inference.tracing import leaves, trace
+from lightning_utils.binary.layout import Layout, is_weighted, weight_of, weighted_layers
 from lightning_utils.binary.levels import find_levels
-from lightning_utils.binary.probe import Usage, probe, run
+from lightning_utils.binary.probe import Usage, probe
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, verbose: bool = True) -> nn.Module:
-    """Return a copy of `model` for inference on the CPU, with its fully binary layers as XNOR and popcount.
+    """Return a copy of `model` for inference on the CPU, with its fully binary layers on packed bits.
 
-    A Conv2d or Linear layer qualifies if its weights are binary and all its inputs were -1 or 1 on the
-    example. The copy's `popcount_report` maps each layer's name to what became of it. This needs the
-    `fast` extra, and the first call on a machine compiles the kernels.
+    A convolution or a Linear layer qualifies if its weights are binary and its inputs are signs. It is fused with what
+    surrounds it: scales, BatchNorm, shortcuts, clamps, PReLU, pooling and the next sign. Where a part of the model cannot
+    be traced, its layers are swapped one by one. This needs the `fast` extra.
 
     Args:
         model: Any float32 model. It is not changed.
         example_input: A typical batch, or a tuple of arguments. Later batches may have other sizes.
         verbose: Print the report.
+
+    Returns:
+        The copy. Its `popcount_report` maps each layer's name to "popcount" or to why it stays in float, and the name of
+        each part that could not be traced to the reason.
     """
-    import_extra("numba", "fast")
-    # The holder lets the model itself be a layer to replace.
-    holder = nn.ModuleDict({"model": copy.deepcopy(model).cpu().eval().requires_grad_(False)})
+    import_extra("llvmlite", "fast")
+    fast = copy.deepcopy(model).cpu().eval().requires_grad_(False)
     arguments = example_input if isinstance(example_input, tuple) else (example_input,)
-    example = tuple(item.cpu() if isinstance(item, Tensor) else item for item in arguments)
-    usage, expected = probe(holder["model"], example)
+    example = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in arguments)
+    usage, expected = probe(fast, _copies(example))
+    reasons = {name: _why_float(layer, usage[layer]) for name, layer in weighted_layers(fast).items()}
+    report = {name: f"float: {reason}" if reason else "popcount" for name, reason in reasons.items()}
 
-    layers = weighted_layers(holder["model"])
-    reasons = {layer: _why_float(layer, usage[layer]) for layer in layers.values()}
-    chosen = {layer for layer, reason in reasons.items() if reason is None}
-    for parent in list(holder.modules()):
-        if type(parent).forward is nn.Sequential.forward and isinstance(parent, nn.Sequential):
-            _fold(parent, chosen, usage)
-    replacements: dict[nn.Module, PopcountLayer] = {}
-    for name, module in list(holder.named_modules(remove_duplicate=False)):
-        if module in chosen and isinstance(module, nn.Conv2d | nn.Linear):
-            if module not in replacements:
-                replacements[module] = PopcountLayer(module)
-            holder.set_submodule(name, replacements[module])
-
-    fast = holder["model"]
-    report = {name: f"float: {reasons[layer]}" if reasons[layer] else "popcount" for name, layer in layers.items()}
+    swapped = {fast.get_submodule(name) for name, reason in reasons.items() if reason is None}
+    forwards = [] if fast in swapped else list(_fuse(fast, {fast: example}, report))
+    fast = _with_popcount_layers(fast, swapped)
+    for forward in forwards:
+        vars(forward.module)["forward"] = forward
     vars(fast)["popcount_report"] = report
     if verbose:
         width = max(map(len, report), default=0)
-        print("\n".join(f"{name:<{width}}  {outcome}" for name, outcome in report.items()))
-    if not chosen:
+        print("\n".join(f"{name or 'model':<{width}}  {outcome}" for name, outcome in report.items()))
+    if "popcount" in report.values():
+        _compare(fast(*_copies(example)), expected)  # which compiles the kernels
+    else:
         warnings.warn(
             "No layer has both binary weights and binary inputs, so the copy is no faster. "
             "Binary weights alone make a model smaller, not faster.",
-            stacklevel=2,
-        )
-        return fast
-    result = _run_in_best_layout(fast, example)
-    if isinstance(expected, Tensor) and (difference := (result - expected).abs().max()) > 1e-3 * expected.abs().max():
-        warnings.warn(
-            f"The accelerated model differs from the float one by up to {difference:.3g} on the example. The usual "
-            "cause is a sum at a sign's threshold, where the float layer's rounding decides; popcount is exact.",
-            stacklevel=2,
+            stacklevel=4,
         )
     return fast
+
+
+def _copies(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.clone() if isinstance(x, Tensor) else x for x in arguments)
 
 
 def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def _is_plain(module: nn.Module, *kinds: type[nn.Module]) -> bool:
-    is_stock = any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds)
-    return is_stock and not _has_hooks(module)
-
-
 def _why_float(layer: nn.Module, usage: Usage) -> str | None:
+    """Why a layer cannot be swapped. In a graph, one with a `forward` of its own may turn out binary all the same."""
     weight = weight_of(layer)
     if not isinstance(layer, nn.Conv2d | nn.Linear):
         return f"there is no kernel for {type(layer).__name__}"
@@ -93,63 +91,85 @@ def _why_float(layer: nn.Module, usage: Usage) -> str | None:
         return "there is no kernel for grouped convolutions"
     if weight.dtype != torch.float32:
         return f"it is {weight.dtype}, not float32"
-    return None if _is_plain(layer, nn.Conv2d, nn.Linear) else "it has hooks, or a forward of its own"
+    is_stock = type(layer).forward in (nn.Conv2d.forward, nn.Linear.forward)
+    return None if is_stock and not _has_hooks(layer) else "it has hooks, or a forward of its own"
 
 
-def _fold(sequence: nn.Sequential, chosen: set[nn.Module], usage: dict[nn.Module, Usage]) -> None:
-    """Merge BatchNorm, sign, layer and max-pool where they follow each other.
+def _with_popcount_layers(model: nn.Module, layers: set[nn.Module]) -> nn.Module:
+    replacements = {layer: PopcountLayer(layer).eval() for layer in layers}  # type: ignore[arg-type]
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if name and module in replacements:
+            model.set_submodule(name, replacements[module])
+    return replacements.get(model, model)
 
-    In a Sequential that runs as a whole, nothing else can see the values between them.
-    """
-    modules, calls = list(sequence), usage[sequence].calls
 
-    def mergeable(position: int, *kinds: type[nn.Module]) -> Any:
-        if not (calls and 0 <= position < len(modules)):
-            return None
-        module = modules[position]
-        return module if usage[module].calls == calls and _is_plain(module, *kinds) else None
+Calls = dict[nn.Module, tuple[Any, ...]]
 
-    for position in range(len(modules)):
-        layer = mergeable(position, nn.Conv2d, nn.Linear)
-        if layer not in chosen:
+
+def _calls_within(module: nn.Module, example: tuple[Any, ...]) -> Calls:
+    """The outermost parts that `module` calls without keywords, and the arguments of the first such call."""
+    calls: Calls = {}
+    running: list[nn.Module] = []
+
+    def before(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not (running or kwargs):
+            calls.setdefault(part, _copies(args))
+        running.extend([part] * bool(running or not kwargs))
+
+    def after(part: nn.Module, *_: Any) -> None:
+        if running and running[-1] is part:
+            running.pop()
+
+    with ExitStack() as hooks:
+        for part in list(module.modules())[1:]:
+            hooks.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(part.register_forward_hook(after))
+        module(*_copies(example))
+    return calls
+
+
+def _fuse(model: nn.Module, calls: Calls, report: dict[str, str]) -> Iterator[FusedForward]:
+    """Fuse each of these parts of `model` whole or, where that fails, the parts within it."""
+    names = {module: name for name, module in model.named_modules()}
+    for part, example in calls.items():
+        if not any(weight.ndim > 1 for weight in part.parameters()):
             continue
-        threshold = None
-        sign = mergeable(position - 1, BinaryActivation)
-        # The channels of a shift or a norm must be the layer's inputs, unlike those before a Linear layer on sequences.
-        if sign and (sign.shift is None or usage[sign].input_ndim == layer.weight.ndim):
-            sequence[position - 1] = nn.Identity()
-            shift = torch.zeros(layer.weight.shape[1]) if sign.shift is None else sign.shift
-            threshold = torch.ones(layer.weight.shape[1]), shift
-            norm = mergeable(position - 2, nn.BatchNorm1d, nn.BatchNorm2d)
-            if norm and norm.running_mean is not None and usage[norm].input_ndim == layer.weight.ndim:
-                sequence[position - 2] = nn.Identity()
-                gain = (1 if norm.weight is None else norm.weight) / (norm.running_var + norm.eps).sqrt()
-                threshold = gain, (0 if norm.bias is None else norm.bias) - norm.running_mean * gain + shift
-        pool = mergeable(position + 1, nn.MaxPool2d) if isinstance(layer, nn.Conv2d) else None
-        if pool and _tiles(pool):
-            sequence[position + 1] = nn.Identity()
-        else:
-            pool = None
-        sequence[position] = PopcountLayer(layer, threshold, pool)
+        try:
+            graph = _checked_graph(part, example)
+        except Exception as error:  # the model's code can fail on a proxy in any way
+            yield from _fuse(model, _calls_within(part, example), report)
+            if not is_weighted(part):
+                report[names[part]] = f"not fused as a whole: {str(error).partition(chr(10))[0]}"
+            continue
+        for apply in PASSES:
+            apply(graph)
+        if binary := [
+            node.meta["module"] for node in graph.nodes if isinstance(node.target, Step) and node.target.is_binary
+        ]:
+            report.update({f"{names[part]}.{name}".strip("."): "popcount" for name in binary})
+            yield FusedForward(part, graph, example)
 
 
-def _tiles(pool: nn.MaxPool2d) -> bool:
-    simple = pair(pool.padding) == (0, 0) and pair(pool.dilation) == (1, 1) and not pool.return_indices
-    return simple and pair(pool.kernel_size) == pair(pool.stride)
-
-
-def _run_in_best_layout(model: nn.Module, example: tuple[Any, ...]) -> Any:
-    """Keep activations channels-last, as the kernels want them, unless the model calls `view` on them."""
-    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    for convolution in convolutions:
-        weight = convolution.weight
-        weight.data = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
+def _checked_graph(module: nn.Module, example: tuple[Any, ...]) -> fx.Graph:
+    if any(map(_has_hooks, module.modules())):
+        raise TraceError("it has hooks")
+    if not all(isinstance(x, Tensor | int | float | str | None) for x in example):
+        raise TraceError("it takes other arguments than tensors, numbers and text")
+    expected, graph = module(*_copies(example)), trace(module, example)
+    result = Program(graph)(*(x for x in example if isinstance(x, Tensor)))
     try:
-        return run(model, example)
-    except RuntimeError:
-        for convolution in convolutions:
-            convolution.weight.data = convolution.weight.clone(memory_format=torch.contiguous_format)
-        for module in model.modules():
-            if isinstance(module, PopcountLayer):
-                module.channels_last = False
-        return run(model, example)
+        torch.testing.assert_close(result, expected, equal_nan=True)
+    except (AssertionError, TypeError):
+        raise TraceError("its graph gives another result, as if it kept a state or drew random numbers") from None
+    return graph
+
+
+def _compare(result: Any, expected: Any) -> None:
+    for ours, theirs in zip(leaves(result), leaves(expected), strict=True):
+        if isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel():
+            if (difference := (ours - theirs).abs().max()) > 1e-3 * theirs.abs().max():
+                warnings.warn(
+                    f"The accelerated model differs from the float one by up to {difference:.3g} on the example. The "
+                    "usual cause is a value at a sign's threshold, where rounding decides; the sums of bits are exact.",
+                    stacklevel=5,
+                )

@@ -1,0 +1,59 @@
+"""Passes that remove what stands between operations that could be fused."""
+
+import torch
+from torch import Tensor, fx
+
+from lightning_utils.binary.inference.ops import Affine, Op
+from lightning_utils.binary.inference.passes.editing import insert, replace
+from lightning_utils.binary.inference.tracing import Method, expect, name_of, shape_of
+
+_COPIES = {"contiguous", "clone", "detach", "to", "float", "type_as"}
+_VIEWS = {"view": "reshape", "view_as": "reshape_as"}
+
+
+def forget_the_layout(graph: fx.Graph) -> None:
+    """Fused steps put the channels last. So copies and changes of layout go, and `view` becomes `reshape`.
+
+    The weights of the convolutions that torch goes on computing get their channels last too.
+    """
+    for node in list(graph.nodes):
+        name, source = name_of(node), node.args[0] if node.args else None
+        if name == "conv2d" and len(node.args) > 1 and isinstance(node.args[1], Tensor):
+            node.update_arg(1, node.args[1].contiguous(memory_format=torch.channels_last))
+        if not isinstance(source, fx.Node) or node.meta.get("dtype", 0) != source.meta.get("dtype"):
+            continue
+        if name in _COPIES or (node.target is getattr and node.args[1] == "data"):
+            replace(node, source)
+        elif name in _VIEWS:
+            node.target = Method(_VIEWS[name])
+
+
+def remove_unused(graph: fx.Graph) -> None:
+    """Remove all that leads to no output and no check."""
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and node.target is not expect:
+            graph.erase_node(node)
+
+
+def move_shape_queries(graph: fx.Graph) -> None:
+    """Work out the shape of an operation's result from that of its input, since a fused step may never write it."""
+    for node in reversed(list(graph.nodes)):
+        queries = [user for user in node.users if user.target is shape_of]
+        if queries and isinstance(node.target, Op):
+            shape = insert(node, shape_of, node.args[0])
+            if type(node.target).output_shape is not Op.output_shape:
+                shape = insert(node, torch.Size, insert(node, node.target.output_shape, shape))
+            for query in queries:
+                replace(query, shape)
+
+
+def merge_affines(graph: fx.Graph) -> None:
+    """A scale, a bias, a BatchNorm and a shift in a row become one multiply-add."""
+    for node in list(graph.nodes):
+        if (
+            isinstance(node.target, Affine)
+            and isinstance((source := node.args[0]).target, Affine)
+            and len(source.users) == 1
+        ):
+            source.target = source.target.then(node.target)
+            replace(node, source)
