@@ -46,7 +46,7 @@ class PopcountLayer(nn.Module):
         outputs, inputs, height, width = self.old.shape
         words = self.old._weights.mT.flatten(0, 1)[:outputs].clone()  # of 32 bits, in pairs (a, a ^ b)
         words[:, 1::2] ^= words[:, ::2]
-        bits = words[:, : height * width * -(-inputs // 32)].contiguous().view(torch.uint8)
+        bits = words[:, : height * width * -(-inputs // 32)].flatten().contiguous().view(torch.uint8)
         signs = ops.unpacked(bits.view(outputs, height, width, -1), inputs).permute(0, 3, 1, 2)
         weight = (signs * torch.from_numpy(self.old._alpha).view(-1, 1, 1, 1)).contiguous()
         if self.old.is_linear:

@@ -1,6 +1,7 @@
 """Read a file of `torch.save` or of safetensors, and tell a damaged one from one that may not be read."""
 
 import argparse
+import errno
 import os
 import zipfile
 import zlib
@@ -34,6 +35,10 @@ def is_intact_archive(file: IO[bytes]) -> bool:
             return not any(member.CRC for member in members) or archive.testzip() is None
     except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError, RuntimeError, OverflowError, zlib.error):
         return False
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # a damaged offset lies before the file's start
+            return False
+        raise
 
 
 def is_safetensors(path: str | os.PathLike[str]) -> bool:
@@ -87,10 +92,10 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool = True) -> 
         except Exception as error:
             if not weights_only:  # the file's own code may have failed
                 raise
-            raise ValueError(f"{path} {_why_refused(file, start == _ZIP)}.") from error
+            raise ValueError(f"{path} {_why_refused(file, start == _ZIP, error)}.") from error
 
 
-def _why_refused(file: IO[bytes], is_archive: bool) -> str:
+def _why_refused(file: IO[bytes], is_archive: bool, error: Exception) -> str:
     if not is_archive:
         return (
             "is a pickle with no checksums, as torch wrote before 1.6. It is damaged, or holds objects that "
@@ -100,6 +105,8 @@ def _why_refused(file: IO[bytes], is_archive: bool) -> str:
         if not (pickles := [name for name in archive.namelist() if name.endswith("/data.pkl")]):
             return "is a zip archive, but was not written by `torch.save`. If it holds the file, unpack it"
         protocol = archive.open(pickles[0]).read(2)[1]
+    if "PytorchStreamReader" in str(error):  # which reads fields of the archive that `zipfile` passes over
+        return "is damaged. Copy it again"
     if protocol != torch.serialization.DEFAULT_PROTOCOL:
         return f"is intact, but was saved with `pickle_protocol={protocol}`, which `weights_only` cannot read. {_TRUST}"
     file.seek(0)

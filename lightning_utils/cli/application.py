@@ -24,6 +24,7 @@ from lightning_utils.cli import predict, supply, weights
 from lightning_utils.cli.config import KeepConfigs, keep_earlier_rows
 from lightning_utils.cli.given import Given
 from lightning_utils.cli.parser import Parser
+from lightning_utils.data.preparation import Preparation
 
 
 class Application(LightningCLI):
@@ -48,7 +49,7 @@ class Application(LightningCLI):
                 parser_kwargs={
                     "prog": "lightning-utils",
                     "description": "Train and evaluate image classifiers.",
-                    "epilog": "There is also `export CHECKPOINT FILE`, which packs binary and ternary weights.",
+                    "epilog": "There is also `export CHECKPOINT FILE`, which packs weights, also for ONNX.",
                     "predict": {"prog": "lightning-utils predict"},
                 },
             )
@@ -112,7 +113,7 @@ class Application(LightningCLI):
         self.file = options.weights and self._read(options.weights)
         self.datamodule = _instantiate_data(options.data)
         if options.get("images"):
-            self.datamodule = self._new_images(options.images)
+            self.datamodule = self._new_images()
         # The config that is saved stays as it was given, and this one goes into the model's hyperparameters.
         self.config = self.config.clone()
         model = self._options.model
@@ -124,13 +125,17 @@ class Application(LightningCLI):
     def _read(self, path: str) -> WeightsFile:
         return WeightsFile.read(path, self._options.weights_only is not False)
 
-    def _new_images(self, paths: Sequence[str]) -> LightningDataModule:
+    def find_images(self, preparation: Preparation) -> Sequence[Any]:
+        """Those that take the place of the test split."""
+        return predict.image_files(self._options.images, preparation)
+
+    def _new_images(self) -> LightningDataModule:
         options = self._options
         if not (options.weights or options.ckpt_path):
             raise ValueError("`--images` needs a trained network: pass `--ckpt_path` or `--weights`.")
         file = self.file or self._read(predict.a_file_of_the_run(self.trainer, options.ckpt_path))
         cache = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        return predict.new_images(paths, file, self.datamodule, cache)
+        return predict.new_images(self.find_images, file, self.datamodule, cache)
 
     def _statistics(self) -> tuple[list[float], list[float]]:
         data = self.datamodule

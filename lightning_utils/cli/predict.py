@@ -1,7 +1,7 @@
 """`predict`: a table of classes, for the test split or for new images."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,10 @@ from lightning_utils.data.sources.image_files import images_among
 
 @dataclass(eq=False, repr=False)
 class NewImages(ImageDataModule):
-    """Image files without labels, as a test split that is prepared as a run's own was."""
+    """Images without labels, as a test split that is prepared as a run's own was."""
 
     _: KW_ONLY
-    files: Sequence[str] = ()
+    files: Sequence[Any] = ()  # their names, or their pixels
     preparation: Any = None
 
     @property
@@ -51,8 +51,10 @@ def a_file_of_the_run(trainer: Trainer, ckpt_path: str | os.PathLike) -> str:
     raise FileNotFoundError(f"`--ckpt_path {path}` finds no file of a TemplateCheckpoint. Give the checkpoint's path.")
 
 
-def new_images(paths: Sequence[str], weights: WeightsFile, configured: Any, cache_dir: str) -> NewImages:
-    """The images at `paths`, prepared as `weights` says. The `configured` DataModule lends what is code or speed."""
+def new_images(
+    find: Callable[[Preparation], Sequence[Any]], weights: WeightsFile, configured: Any, cache_dir: str
+) -> NewImages:
+    """What `find` returns, prepared as `weights` says. The `configured` DataModule lends what is code or speed."""
     preparation = Preparation.among(weights.rest) or _as_configured(weights, configured)
     transform = getattr(configured, "test_transforms", None) if preparation.test_transforms else None
     if printed(transform) != preparation.test_transforms:
@@ -60,11 +62,9 @@ def new_images(paths: Sequence[str], weights: WeightsFile, configured: Any, cach
             f"The test images of {weights.path} went through {preparation.test_transforms}, which a file cannot hold. "
             f"Pass the run's config, with those `test_transforms`. This one has {printed(transform)}."
         )
-    if preparation.dims[0] not in (1, 3):
-        raise ValueError(f"{weights.path} is for images of {preparation.dims[0]} channels, which no image file gives.")
     return NewImages(
         ".",
-        files=[file for path in paths for file in _image_files(Path(path).expanduser())],
+        files=find(preparation),
         preparation=preparation,
         normalize=preparation.normalization is not None,
         eval_crops=preparation.eval_crops,
@@ -91,6 +91,13 @@ def _as_configured(weights: WeightsFile, data: Any) -> Preparation:
         raise ValueError(f"{lacking} The training data would tell, but is not there: {error}") from error
     rank_zero_warn(f"{lacking} They are taken from the config's `data`, which must be that of its run.")
     return preparation
+
+
+def image_files(paths: Sequence[str], preparation: Preparation) -> list[str]:
+    """The files that `--images` names, and those in the folders that it names."""
+    if (channels := preparation.dims[0]) not in (1, 3):
+        raise ValueError(f"The network is for images of {channels} channels, which no image file gives.")
+    return [file for path in paths for file in _image_files(Path(path).expanduser())]
 
 
 def _image_files(path: Path) -> list[str]:

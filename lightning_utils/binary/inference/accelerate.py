@@ -28,8 +28,8 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
     """Return a copy of `model` for inference on the CPU, with its fully binary layers on packed bits.
 
     A convolution or a Linear layer qualifies if its weights are binary and its inputs are signs. It is fused with what
-    surrounds it: scales, BatchNorm, shortcuts, clamps, PReLU, pooling and the next sign. Where a part of the model cannot
-    be traced, its layers are swapped one by one. This needs the `fast` extra.
+    surrounds it: scales, BatchNorm, shortcuts, clamps, PReLU, pooling and the next sign. Where a part of the model
+    cannot be traced, its layers are swapped one by one. This needs the `fast` extra.
 
     Args:
         model: Any float32 model. It is not changed.
@@ -37,8 +37,8 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
         verbose: Print the report.
 
     Returns:
-        The copy. Its `popcount_report` maps each layer's name to "popcount" or to why it stays in float, and the name of
-        each part that could not be traced to the reason.
+        The copy. Its `popcount_report` maps each layer's name to "popcount" or to why it stays in float, and the name
+        of each part that could not be traced to the reason.
     """
     import_extra("llvmlite", "fast")
     fast = copy.deepcopy(model).cpu().eval().requires_grad_(False)
@@ -166,10 +166,11 @@ def _checked_graph(module: nn.Module, example: tuple[Any, ...]) -> fx.Graph:
 
 def _compare(result: Any, expected: Any) -> None:
     for ours, theirs in zip(leaves(result), leaves(expected), strict=True):
-        if isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel():
-            if (difference := (ours - theirs).abs().max()) > 1e-3 * theirs.abs().max():
-                warnings.warn(
-                    f"The accelerated model differs from the float one by up to {difference:.3g} on the example. The "
-                    "usual cause is a value at a sign's threshold, where rounding decides; the sums of bits are exact.",
-                    stacklevel=5,
-                )
+        if not (isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel()):
+            continue
+        if (difference := (ours - theirs).abs().max()) > 1e-3 * theirs.abs().max():
+            warnings.warn(
+                f"The accelerated model differs from the float one by up to {difference:.3g} on the example. The "
+                "usual cause is a value at a sign's threshold, where rounding decides; the sums of bits are exact.",
+                stacklevel=5,
+            )

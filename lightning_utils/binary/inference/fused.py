@@ -22,7 +22,8 @@ class FusedForward:
         self.layouts: list[list[bool]] = []
         if any(len(node.meta.get("shape", ())) > 2 for node in graph.output_node().all_input_nodes):
             self.layouts = [_layouts_of(module, example, x) for x in (torch.contiguous_format, torch.channels_last)]
-        self.is_outdated, self._watch = False, None
+        self.is_outdated = False
+        self._watch: _Watch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "is_outdated": self._has_changed(), "_watch": None}
@@ -54,13 +55,12 @@ class _Watch:
     def __init__(self, module: nn.Module) -> None:
         inner = list(module.modules())
         self.hooks = [table for each in inner[1:] for table in (each._forward_hooks, each._forward_pre_hooks)]
-        self.tables = [table for each in inner for table in (each._modules, each._parameters, each._buffers) if table]
+        self.parts = [x.values() for each in inner for x in (each._modules, each._parameters, each._buffers) if x]  # type: ignore[attr-defined]
         self.tensors = [tensor for tensor in chain(module.parameters(), module.buffers()) if not tensor.is_inference()]
         self.state = self._state()
 
     def _state(self) -> list[int]:
-        parts = chain.from_iterable(map(dict.values, self.tables))
-        return [*map(id, parts), *[tensor._version for tensor in self.tensors]]
+        return [*map(id, chain.from_iterable(self.parts)), *[tensor._version for tensor in self.tensors]]
 
     def has_changed(self) -> bool:
         return any(self.hooks) or self._state() != self.state

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_utils._requirements import import_extra
 from lightning_utils._scores import scores_of
 from lightning_utils.binary.helpers import as_validated
-from lightning_utils.binary.levels import Levels, find_levels
+from lightning_utils.binary.levels import Levels, find_levels, snap
 from lightning_utils.checkpoints.atomic import atomic_write
 
 if TYPE_CHECKING:
@@ -78,14 +78,27 @@ def export_onnx(
 
 
 def _exported(model: nn.Module, example: Tensor) -> "onnx.ModelProto":
-    names = {"input_names": ["images"], "output_names": ["scores"]}
-    program = torch.onnx.export(model, (example,), dynamo=True, dynamic_shapes=[{0: "batch"}], verbose=False, **names)  # type: ignore[arg-type]
-    file = program.model_proto  # type: ignore[union-attr]
-    if not file.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
-        raise ValueError(
-            "The model's code fixes the batch size. Let it use `x.shape[0]`, and not `len(x)` or a number."
-        )
-    graph = file.graph
+    from onnxscript import optimizer
+
+    program: Any = torch.onnx.export(
+        model,
+        (example,),
+        input_names=["images"],
+        output_names=["scores"],
+        dynamic_shapes=[{0: torch.export.Dim.AUTO}],
+        dynamo=True,
+        verbose=False,
+    )
+    # This computes the weights of a layer that binarizes them in its `forward`.
+    largest = max((weight.numel() for weight in model.parameters()), default=0)
+    optimizer.optimize_ir(program.model, input_size_limit=largest, output_size_limit=largest)
+    graph = (file := program.model_proto).graph
+    for ends in (graph.input, graph.output):
+        if not (batch := ends[0].type.tensor_type.shape.dim[0]).dim_param:
+            raise ValueError(
+                "The model's code fixes the batch size. Let it use `x.shape[0]`, not `len(x)` or a number."
+            )
+        batch.dim_param = "batch"
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")  # which holds tracebacks, with the paths of this machine
     graph.ClearField("value_info")
@@ -98,10 +111,13 @@ def _pack_weights(graph: "onnx.GraphProto") -> bool:
 
     unpacking = _Unpacking()
     for stored in list(graph.initializer):
-        if np.prod(stored.dims) >= _FEWEST_WEIGHTS and (array := numpy_helper.to_array(stored)).dtype.kind == "f":
-            if (levels := find_levels(weight := torch.tensor(array))) is not None:
-                unpacking.add(stored.name, weight, levels)
-                graph.initializer.remove(stored)
+        array = numpy_helper.to_array(stored)
+        if array.ndim < 2 or array.size < _FEWEST_WEIGHTS or array.dtype.kind != "f":
+            continue
+        weight = snap(weight := torch.tensor(array), weight)
+        if (levels := find_levels(weight)) is not None:
+            unpacking.add(stored.name, weight, levels)
+            graph.initializer.remove(stored)
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in unpacking.constants.items())
     for node in reversed(unpacking.nodes):
         graph.node.insert(0, node)

@@ -88,7 +88,7 @@ class Add(Op):
 
 @dataclass(frozen=True)
 class Sign(Op):
-    """-1 below zero, 1 above it, and `of_zero` at zero. With None the input is taken to be signs, and is only checked."""
+    """-1 below zero, 1 above it, and `of_zero` at zero. With None it only checks that its input is signs."""
 
     of_zero: int | None
 
@@ -166,7 +166,7 @@ class Window:
         return pair([(taps - 1) * step + 1 for taps, step in zip(self.size, self.dilation, strict=True)])
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Filters:
     """A layer's weights, as (outputs, height, width, inputs): real ones, or one bit each that is set for -1."""
 

@@ -36,7 +36,8 @@ class Program:
         self.instructions = [
             _Instruction(
                 node.target,
-                *with_slots((node.args, node.kwargs)),
+                with_slots(node.args),
+                with_slots(node.kwargs),
                 not node.kwargs and not any(isinstance(x, tuple | list | dict | slice) for x in node.args),
                 [slots[source].index for source in node.all_input_nodes if max(source.users) is node],
             )

@@ -94,10 +94,13 @@ class Step:
         """Whether it multiplies bits."""
         return self.conv is not None and self.conv.filters.are_signs
 
+    @property
+    def _to_the_trunks_end(self) -> list[Op]:
+        return [self.conv, *self.trunk] if self.conv else self.trunk
+
     def __repr__(self) -> str:
-        trunk, *branches = (
-            " > ".join(type(op).__name__ for op in ops if op) for ops in ([self.conv, *self.trunk], *self.branches)
-        )
+        chains = self._to_the_trunks_end, *self.branches
+        trunk, *branches = (" > ".join(type(op).__name__ for op in ops) for ops in chains)
         return f"Step({trunk}: {', '.join(['floats'] * self.keeps_floats + branches)})"
 
     def __call__(self, source: Any, *shortcuts: Tensor) -> list[Any]:
@@ -127,7 +130,7 @@ class Step:
     def in_float(self, x: Tensor, *shortcuts: Tensor) -> Tensor:
         """The trunk's result, by plain torch."""
         remaining = iter(shortcuts)
-        for op in [self.conv, *self.trunk] if self.conv else self.trunk:
+        for op in self._to_the_trunks_end:
             x = op(x, next(remaining)) if isinstance(op, Add) else op(x)
         return x
 
@@ -161,7 +164,7 @@ class Step:
 
     def _plan(self, size: Shape) -> _Plan:
         shape = (0, *size)
-        for op in [self.conv, *self.trunk] if self.conv else self.trunk:
+        for op in self._to_the_trunks_end:
             if min((shape := op.output_shape(shape))[1:]) < 1:
                 raise OtherInputError("the image is too small")
         if (

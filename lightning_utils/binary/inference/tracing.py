@@ -4,8 +4,8 @@ Each proxy carries its value on the example. So weights, also those that a `forw
 decision by a shape becomes a check; and an operation in place becomes one on a copy, which leaves the passes free to
 move nodes.
 
-A tensor's node has its `shape` and `dtype` in `meta`. That of a layer or a padding also has the name of its `module`, and
-of its input the share of `zeros` and whether it `takes_signs`.
+A tensor's node has its `shape` and `dtype` in `meta`. That of a layer or a padding also has the name of its `module`,
+and of its input the share of `zeros` and whether it `takes_signs`.
 """
 
 import operator
@@ -172,8 +172,9 @@ class _Tracer(GraphAppendingTracer):
             raise TraceError("it writes into a buffer, or with `out=`")
         if not changed and first is not None and result is first.example and isinstance(result, Tensor):
             return first  # as dropout does in eval mode
+        args, kwargs = mapped(self.node_of, (args, kwargs))
         node = self.graph.create_node(
-            "call_function", OnACopy(function) if changed else function, *mapped(self.node_of, (args, kwargs)), "value"
+            "call_function", OnACopy(function) if changed else function, args, kwargs, "value"
         )
         self.has_squeezed |= name_of(node) == "squeeze"
         if function in _WATCHED and tensors:

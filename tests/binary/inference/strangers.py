@@ -143,7 +143,7 @@ BLOCKS = [BiReal, ReAct, Functional, PreActivation]
 
 
 class ResNet(nn.Module):
-    """A shortcut at each convolution. With (64, 128, 256, 512) and 4 it is a ResNet-18, with (16, 32, 64) and 6 a ResNet-20."""
+    """A shortcut at each convolution. With (16, 32, 64) and 6 it is a ResNet-20."""
 
     def __init__(self, block, widths=(8, 16), layers=2):
         super().__init__()
@@ -168,4 +168,4 @@ def with_statistics(model):
                 values.data.normal_(0, 0.5)
             norm.running_var.uniform_(0.5, 2)
             norm.weight.data[0] = 0
-    return model.eval().requires_grad_(False)
+    return model.eval()

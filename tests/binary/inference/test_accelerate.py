@@ -1,84 +1,132 @@
+"""`accelerate` on our networks and on strangers', and what it does where it cannot fuse."""
+
 import pickle
-import random
 
 import pytest
 import torch
 from torch import nn
 
+import lightning_utils as lu
 from lightning_utils.binary import BinaryActivation, TernaryQuantizer, accelerate, binarized
 from lightning_utils.binary.inference.layers import PopcountLayer
-from lightning_utils.models import XNORNet
-from tests.helpers import assert_identical, python, small_net, snapshot
+from lightning_utils.binary.inference.step import Step
+from lightning_utils.models import BinaryResNet, XNORNet
+from tests.binary.inference.helpers import accelerated, assert_same_scores, fused, signs
+from tests.binary.inference.strangers import BLOCKS, BiReal, Functional, ResNet, conv, with_statistics
+from tests.helpers import assert_identical, small_net, snapshot
 
 
-def signs(*shape):
-    return torch.randint(2, shape) * 2.0 - 1
-
-
-@pytest.fixture(params=[1, 2])
-def threads(request):
-    torch.set_num_threads(request.param)
-    yield request.param
-    assert torch.get_num_threads() == request.param
-    torch.set_num_threads(1)
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_integer_sums_are_exact(threads):
-    pick = random.Random(0).choice
-    for _ in range(60):
-        inputs, padding = pick([1, 3, 31, 32, 33, 64, 70, 130, 530]), pick([0, 1, 3, (2, 0), "same", "valid"])
-        options = {
-            "padding": padding,
-            "dilation": pick([1, 1, 2]),
-            "padding_mode": pick(["zeros"] * 3 + ["reflect", "circular"]),
-        }
-        stride = 1 if padding == "same" else pick([1, 2, (3, 1)])
-        layer = nn.Conv2d(inputs, pick([5, 16, 17, 50]), pick([2, 3, (1, 4), 5]), stride, bias=False, **options)
-        with binarized(layer, layers="", scale=False):
-            fast = accelerate(layer, signs(1, inputs, 9, 9), verbose=False)
-            assert isinstance(fast, PopcountLayer)
-            for x in (signs(3, inputs, 11, 10), signs(inputs, 9, 12), signs(0, inputs, 9, 9)):
-                assert_identical(fast(x), layer(x).detach())
-            x = torch.randn(2, inputs, 9, 9)  # not what the example promised
-            torch.testing.assert_close(fast(x), layer(x), atol=1e-3, rtol=1e-5)
-
-
-@pytest.mark.parametrize("inputs", [2, 100, *(256 * rounds for rounds in (2, 3, 62, 63, 64, 65)), 40_000])
-def test_linear_layers_at_the_extremes(inputs, threads):
-    layer = nn.Linear(inputs, 37, bias=False)
-    layer.weight.data = signs(37, inputs)
-    x = torch.cat([layer.weight.data[:2], -layer.weight.data[:2]])[None]
-    assert_identical(accelerate(layer, x, verbose=False)(x), layer(x).detach())
-
-
-def test_the_portable_kernel(monkeypatch, tmp_path):
-    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")  # no vector instructions beyond the baseline
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    calls = "test_linear_layers_at_the_extremes(40_000, 1); test_integer_sums_are_exact(1)"
-    result = python(f"from tests.binary.test_inference import *; {calls}")
-    assert result.returncode == 0, result.stderr
-
-
-def with_statistics(model):
-    for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
-            for values in (norm.weight, norm.bias, norm.running_mean):
-                values.data.normal_(0, 0.5)
-            norm.weight.data[0] = 0
-    return model.eval()
+def steps_of(program):
+    return [each.function for each in program.instructions if isinstance(each.function, Step)]
 
 
 @pytest.mark.parametrize("size", [8, 13])
-def test_xnor_net(size, threads, capsys):
+def test_xnor_net(size, capsys):
     with binarized(with_statistics(XNORNet(width=20))) as net:
         before, x = snapshot(net), torch.rand(5, 3, size, size)
         fast = accelerate(net, torch.rand(1, 3, 16, 16))
         torch.testing.assert_close(pickle.loads(pickle.dumps(fast))(x), net(x))
         assert_identical(snapshot(net), before)
-    assert not any(isinstance(module, BinaryActivation | nn.BatchNorm2d | nn.MaxPool2d) for module in fast.features)
+    assert [step.keeps_floats for step in steps_of(fast.forward.program)[:6]] == [False] * 5 + [True]
     assert capsys.readouterr().out.count("popcount") == 5
     assert fast.popcount_report["features.0"] == "float: its weights are not binary"
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_strangers_residual_network_is_fused_whole(block):
+    net, x = with_statistics(ResNet(block)), torch.rand(4, 3, 11, 14)
+    program = fused(net, torch.rand(1, 3, 8, 8))
+    assert_same_scores(program(x), net(x))
+    binary = [repr(step) for step in steps_of(program) if step.is_binary]
+    assert len(binary) == 4
+    assert all("Add" in step for step in binary), binary
+    assert all(step.endswith("Sign)") for step in binary[:-1]), binary
+
+
+def test_our_residual_network_in_a_classifier():
+    model = lu.ImageClassifier(with_statistics(BinaryResNet()), 10, mean=[0.5] * 3, std=[0.2] * 3).eval()
+    with binarized(model):
+        x = torch.rand(2, 3, 8, 8)
+        assert_same_scores((program := fused(model, x))(x), model(x))
+    assert sum(step.is_binary for step in steps_of(program)) == 18
+
+
+def test_an_image_with_a_sign_of_zero_is_computed_in_float():
+    net, x = with_statistics(nn.Sequential(BiReal(8, 8, 1), BiReal(8, 16, 2))), torch.randn(4, 8, 6, 6)
+    program = fused(net, x)
+    x[1, :5], x[3, 2, 2, 2] = 0, 0
+    assert_same_scores(program(x), net(x))
+
+
+def test_a_nan_that_float_passes_on_is_passed_on():
+    net, x = with_statistics(nn.Sequential(Functional(8, 8, 1), nn.MaxPool2d(2), nn.PReLU())), torch.randn(2, 8, 4, 4)
+    program = fused(net, x)
+    x[0, 3, 1, 1] = torch.nan
+    torch.testing.assert_close(program(x), net(x), equal_nan=True)
+
+
+class Untraceable(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.layer, self.block = body, conv(8, 8), Functional(8, 8, 1)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return self.body(self, self.block(self.layer(torch.where(x > 0, 1.0, -1.0))))
+
+
+def through_a_view(self, x):
+    x[:, :2].mul_(2)
+    return x
+
+
+def counting(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+@pytest.mark.filterwarnings("ignore:The accelerated model differs")  # since it has counted more calls
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (lambda self, x: x if x.sum() > 0 else -x, "branches on the values"),
+        (lambda self, x: x.view(len(x), -1), "calls `len`"),
+        (lambda self, x: torch.from_numpy(x.numpy()), "calls `numpy`"),
+        (through_a_view, "through a view"),
+        (counting, "kept a state"),
+    ],
+)
+def test_what_cannot_be_traced_gets_its_layers_swapped(body, reason):
+    net, x = with_statistics(Untraceable(body)).requires_grad_(False), torch.randn(3, 8, 5, 5)
+    fast = accelerated(net, x[:1])
+    assert reason in fast.popcount_report[""]
+    assert fast.popcount_report["layer"] == fast.popcount_report["block.conv"] == "popcount"
+    assert isinstance(fast.layer, PopcountLayer)
+    fast.calls.zero_()
+    assert_same_scores(fast(x), net(x))
+
+
+class Choosy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = conv(8, 8), nn.BatchNorm2d(8)
+
+    def forward(self, x, gain=1):
+        out = self.norm(self.layer(torch.where(x > 0, 1.0, -1.0))) * gain
+        return out.flatten(1) if x.shape[-1] > 5 else out
+
+
+def test_calls_and_edits_that_the_graph_does_not_cover():
+    net, x, seen = with_statistics(Choosy()).requires_grad_(False), torch.randn(2, 8, 4, 4), []
+    fast = accelerated(net, x)
+    for args, kwargs in ([torch.randn(2, 8, 4, 6)], {}), ([x, 3], {}), ([x], {"gain": 2}), ([x.double()], {}):
+        assert_same_scores(fast(*args, **kwargs), net(*args, **kwargs))
+    with fast.norm.register_forward_hook(lambda *call: seen.append(call[2])):
+        assert_identical(fast(x), *seen)
+    for edit in (lambda model: model.norm.bias.add_(1), lambda model: setattr(model, "norm", nn.Tanh())):
+        fast = accelerated(net, x)
+        edit(fast), edit(net)
+        assert_same_scores(fast(x), net(x))
 
 
 class Own(nn.Module):

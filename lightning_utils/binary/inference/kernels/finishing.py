@@ -1,4 +1,4 @@
-"""What happens to a pixel's sums on their way out: the fused operations, in registers, a vector of channels at a time."""
+"""The fused operations on a pixel's sums: in registers, a vector of channels at a time."""
 
 import itertools
 import math

@@ -166,9 +166,9 @@ class BytePopcount(_ByWord):
 class Tables(Product):
     """For x86 without a vector popcount, whose byte shuffle looks up 32 or 64 bytes at once in a table of 16.
 
-    The weights are nibbles, one to a byte. The nibbles of two patches choose one of 256 tables, in which entry `w` holds
-    the first patch's mismatches with `w` in its low half, and the second's in its high half. Three entries can be added
-    before a half overflows, and 21 such triples before a byte does.
+    The weights are nibbles, one to a byte. The nibbles of two patches choose one of 256 tables, in which entry `w`
+    holds the first patch's mismatches with `w` in its low half, and the second's in its high half. Three entries can be
+    added before a half overflows, and 21 such triples before a byte does.
     """
 
     sum_type, sum_size = I16, 2

@@ -1,7 +1,7 @@
 """What the passes share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -11,6 +11,11 @@ def arguments(node: fx.Node, *names: str, **defaults: Any) -> list[Any]:
     """A node's arguments by position, however they were passed. Those of `names` have None as their default."""
     wanted = {**dict.fromkeys(names), **defaults}
     return list({**wanted, **dict(zip(wanted, node.args, strict=False)), **node.kwargs}.values())[: len(wanted)]
+
+
+def operands(node: fx.Node) -> Sequence[fx.Node]:
+    """The arguments of an operation or a step of ours, which are all nodes."""
+    return cast(Sequence[fx.Node], node.args)
 
 
 def is_a_map(value: Any) -> bool:

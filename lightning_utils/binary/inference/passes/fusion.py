@@ -1,21 +1,25 @@
 """Gather operations into steps."""
 
 import operator
+from typing import cast
 
 from torch import fx
 
 from lightning_utils.binary.inference.ops import Add, Affine, Clamp, Conv, Op, PadChannels, Pool, PReLU, Sign
-from lightning_utils.binary.inference.passes.editing import insert
+from lightning_utils.binary.inference.passes.editing import insert, operands
 from lightning_utils.binary.inference.step import Step
 
 _BY_VALUE = (Affine, Clamp, PReLU)
 
 
 def fuse_steps(graph: fx.Graph) -> None:
-    """Each `Conv` takes in the operations after it, as far as nothing else needs their results. Then the rest do."""
-    for kind in (Conv, Op):
+    """Each operation takes in those after it, as far as nothing else needs their results.
+
+    Binary layers choose first, and then real ones.
+    """
+    for kind, must_be_binary in ((Conv, True), (Conv, False), (Op, False)):
         for node in graph.nodes:  # which skips those that a step has taken in
-            if isinstance(node.target, kind):
+            if isinstance(op := node.target, kind) and (not must_be_binary or cast(Conv, op).filters.are_signs):
                 _fuse_from(node)
 
 
@@ -24,15 +28,15 @@ def reuse_shortcuts(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if not (isinstance(step := node.target, Step) and step.keeps_floats and len(node.args) > 1):
             continue
-        shortcut = node.args[1]
-        is_ours = shortcut.target is operator.getitem and isinstance(shortcut.args[0].target, Step)
+        shortcut = operands(node)[1]
+        is_ours = shortcut.target is operator.getitem and isinstance(operands(shortcut)[0].target, Step)
         # Any other user might hold a view of it.
         is_free = all(isinstance(user.target, Step) and user <= node for user in shortcut.users)
         step.overwrites_shortcut = is_ours and is_free and node.args.count(shortcut) == 1
 
 
 def _fuse_from(first: fx.Node) -> None:
-    source, trunk = first.args[0], []
+    source, trunk = operands(first)[0], []
     if not (branches := [_branch(first)] if _branch(first) else []):
         trunk = _trunk(first)
         is_padded = isinstance(trunk[-1].target, PadChannels)
@@ -42,9 +46,9 @@ def _fuse_from(first: fx.Node) -> None:
     step = Step(
         (first if conv else source).meta["shape"][1],
         conv,
-        [node.target for node in trunk if node.target is not conv],
+        _operations(trunk[bool(conv) :]),
         keeps_floats,
-        [[node.target for node in branch] for branch in branches],
+        list(map(_operations, branches)),
     )
     shortcuts = [
         next(x for x in node.args if x is not previous)
@@ -58,6 +62,10 @@ def _fuse_from(first: fx.Node) -> None:
         result.replace_all_uses_with(insert(place, operator.getitem, fused, index, like=result))
     for node in reversed([*trunk, *(node for branch in branches for node in branch)]):
         node.graph.erase_node(node)
+
+
+def _operations(nodes: list[fx.Node]) -> list[Op]:
+    return [node.target for node in nodes if isinstance(node.target, Op)]
 
 
 def _trunk(first: fx.Node) -> list[fx.Node]:

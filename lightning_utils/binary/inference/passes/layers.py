@@ -30,7 +30,7 @@ class _Layer:
 
 
 def find_binary_layers(graph: fx.Graph) -> None:
-    """A layer with binary weights and binary inputs becomes a `Sign`, a `Conv` of bits, and an `Affine` for its scale."""
+    """A layer with binary weights and binary inputs becomes a `Sign`, a `Conv` of bits, and an `Affine`."""
     signs: dict[fx.Node, fx.Node] = {}
     for layer in _layers(graph):
         if not _are_signs(layer.weight):

@@ -118,7 +118,7 @@ def _pool(node: fx.Node) -> Found:
 
 
 def _strided_slice(node: fx.Node) -> Found:
-    x, index = node.args
+    x, index = arguments(node, "input", "index")
     if node.all_input_nodes != [x] or not isinstance(index, tuple) or len(node.meta["shape"]) != 4 or len(index) < 3:
         return None
     *whole, rows, columns = index

@@ -26,7 +26,8 @@ def sign_before(result: fx.Node) -> tuple[fx.Node, Sign] | None:
 
 def _regions(result: fx.Node) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
     """Each earlier node of the same shape from which alone `result` follows, with the nodes between them in order."""
-    inputs, nodes = {result}, []
+    inputs = {result}
+    nodes: list[fx.Node] = []
     for _ in range(_LONGEST):
         latest = max(inputs)
         if latest.op != "call_function" or latest.meta.get("shape") != result.meta["shape"] or "module" in latest.meta:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, fx
 
 from lightning_utils.binary.inference.ops import Affine, Op
-from lightning_utils.binary.inference.passes.editing import insert, replace
+from lightning_utils.binary.inference.passes.editing import insert, operands, replace
 from lightning_utils.binary.inference.tracing import Method, expect, name_of, shape_of
 
 _COPIES = {"contiguous", "clone", "detach", "to", "float", "type_as"}
@@ -50,10 +50,8 @@ def move_shape_queries(graph: fx.Graph) -> None:
 def merge_affines(graph: fx.Graph) -> None:
     """A scale, a bias, a BatchNorm and a shift in a row become one multiply-add."""
     for node in list(graph.nodes):
-        if (
-            isinstance(node.target, Affine)
-            and isinstance((source := node.args[0]).target, Affine)
-            and len(source.users) == 1
-        ):
+        if not isinstance(node.target, Affine):
+            continue
+        if isinstance((source := operands(node)[0]).target, Affine) and len(source.users) == 1:
             source.target = source.target.then(node.target)
             replace(node, source)

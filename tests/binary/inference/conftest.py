@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from lightning_utils.binary.inference import step
+from lightning_utils.binary.inference.kernels import machine
+
+
+@pytest.fixture(params=[each.name for each in machine.MACHINES])
+def kernel(request, monkeypatch):
+    if request.param not in machine.available():
+        pytest.skip(f"this CPU cannot run the {request.param} kernel")
+    monkeypatch.setenv(machine.SETTING, request.param)
+    return request.param
+
+
+@pytest.fixture
+def three_parts(monkeypatch):
+    """Even the least work is cut into three parts. Threads of torch would make the forked ranks of later tests hang."""
+    monkeypatch.setattr(step, "_LEAST_FOR_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

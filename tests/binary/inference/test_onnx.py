@@ -1,0 +1,138 @@
+"""ONNX files, as ONNX Runtime reads them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+import lightning_utils as lu
+from lightning_utils.binary import BinaryActivation, TernaryQuantizer, accelerate, binarized, export_onnx
+from lightning_utils.models import ConvNet, PreActResNet
+from tests.binary.inference.strangers import ReAct, ResNet, with_statistics
+from tests.binary.test_packing import two_levels
+from tests.helpers import ROOT, assert_identical, snapshot, trainer
+from tests.test_cli import QUIET, run
+
+ALONE = """
+import sys, numpy, onnxruntime
+session = onnxruntime.InferenceSession("m.onnx")
+numpy.save("scores.npy", session.run(["scores"], {"images": numpy.load("images.npy")})[0])
+assert not {"torch", "lightning_utils"} & sys.modules.keys()
+"""
+
+
+def scores(images, path="m.onnx"):
+    return torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"images": images.numpy()})[0])
+
+
+def metadata():
+    return {entry.key: json.loads(entry.value) for entry in onnx.load("m.onnx").metadata_props}
+
+
+def test_a_resnet_is_25_times_smaller_and_needs_neither_torch_nor_us():
+    model = lu.ImageClassifier(with_statistics(PreActResNet()), 10, mean=[0.4, 0.5, 0.6], std=[0.2, 0.3, 0.4]).eval()
+    names, images = [f"Klasse ü{i}" for i in range(10)], torch.rand(3, 3, 16, 16)
+    with binarized(model):
+        export_onnx(model, images[:1], "m.onnx", class_names=names)
+        expected = model(images)
+    np.save("images.npy", images.numpy())
+    subprocess.run([sys.executable, "-c", ALONE], check=True, timeout=240)
+    torch.testing.assert_close(torch.from_numpy(np.load("scores.npy")), expected, rtol=1e-4, atol=1e-4)
+    onnx.checker.check_model(file := onnx.load("m.onnx"), full_check=True)
+    assert {node.domain for node in file.graph.node} == {""}
+    assert 25 * Path("m.onnx").stat().st_size < sum(weight.nbytes for weight in model.parameters() if weight.ndim > 1)
+    assert metadata() == {"class_names": names}
+    assert str(ROOT).encode() not in Path("m.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(("quantizer", "bits"), [(TernaryQuantizer(), 2), (two_levels, 1)])
+def test_other_levels_and_layers(quantizer, bits):
+    layers = nn.Conv2d(3, 37, 3), nn.BatchNorm2d(37), nn.ConvTranspose2d(37, 9, 3), nn.Flatten(2), nn.Linear(121, 255)
+    net = with_statistics(nn.Sequential(*layers, nn.Flatten(), nn.Linear(9 * 255, 99)))
+    images = torch.rand(5, 3, 11, 11)
+    with binarized(net, layers="*", quantizer=quantizer):
+        export_onnx(net, images, "m.onnx")
+        torch.testing.assert_close(scores(images), net(images), rtol=1e-4, atol=1e-5)
+    stored = sum(np.prod(x.dims) for x in onnx.load("m.onnx").graph.initializer if x.data_type == x.UINT8)
+    assert stored == bits * sum(-(-weight.numel() // 8) for weight in net.parameters() if weight.ndim > 1)
+
+
+def test_the_sign_of_zero_is_one():
+    net, x = nn.Sequential(BinaryActivation(), nn.Linear(20, 20)), torch.randint(-1, 2, (4, 20)).float()
+    with binarized(net, layers="*"):
+        export_onnx(net, x, "m.onnx")
+        torch.testing.assert_close(scores(x), net[1](torch.where(x < 0, -1.0, 1.0)))
+
+
+def test_a_strangers_network_that_binarizes_itself():
+    net, images = with_statistics(ResNet(ReAct, (32, 64), 1)), torch.rand(3, 3, 8, 8)
+    export_onnx(net, images, "m.onnx")
+    torch.testing.assert_close(scores(images), net(images), rtol=1e-4, atol=1e-4)
+    assert 4 * Path("m.onnx").stat().st_size < sum(weight.nbytes for weight in net.parameters())
+
+
+def test_during_training_the_validated_weights_and_the_datas_names_are_written():
+    class Export(Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            before = snapshot(model)
+            export_onnx(model, images, "m.onnx")
+            assert_identical(snapshot(model), before)
+            assert model.training
+
+    model, images = lu.ImageClassifier(ConvNet(num_classes=3, in_channels=1, width=8), 3), torch.rand(4, 1, 8, 8)
+    trainer(lu.BinarizeWeights(), Export(), max_steps=1).fit(model, lu.DigitsDataModule(classes=[3, 5, 8]))
+    torch.testing.assert_close(scores(images), model.eval()(images).detach(), rtol=1e-4, atol=1e-5)
+    assert metadata() == {"class_names": ["3", "5", "8"]}
+
+
+def test_what_is_refused():
+    class Fixed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.view(2, -1))
+
+    x = torch.ones(2, 20)
+    with binarized(Fixed(20, 20), layers="*") as fixed, binarized(nn.Linear(20, 20), layers="*") as layer:
+        with pytest.raises(ValueError, match="fixes the batch size"):
+            export_onnx(fixed, x, "m.onnx")
+        with pytest.raises(ValueError, match="2 `class_names`, but the model gives 20"):
+            export_onnx(layer, x, "m.onnx", class_names=["a", "b"])
+        with pytest.raises(ValueError, match="Export the original"):
+            export_onnx(accelerate(layer, x, verbose=False), x, "m.onnx")
+        with pytest.raises(TypeError, match="one tensor"):
+            export_onnx(layer, (x,), "m.onnx")
+    assert not list(Path().iterdir())
+    with pytest.warns(UserWarning, match="an ordinary one"):
+        export_onnx(layer, x, "m.onnx")
+
+
+@pytest.mark.filterwarnings("ignore:.*tensorboardX")
+@pytest.mark.parametrize("data", ["", "--data.normalize true"])
+def test_from_the_shell(data, capsys):
+    options = f"--data DigitsDataModule --data.classes [3,5,8] {data} --model.net ConvNet --model.net.width 8"
+    logger = "--trainer.logger CSVLogger --trainer.logger.save_dir . --trainer.callbacks+=BinarizeWeights"
+    run(f"fit {options} --trainer.max_epochs 1 {QUIET} {logger}")
+    (checkpoint,), config = Path().rglob("*.ckpt"), "--config lightning_logs/version_0/config.yaml"
+    run(f"export {checkpoint} m.safetensors")
+    run(f"export {'m.safetensors' if data else checkpoint} m.onnx {config} --trainer.accelerator tpu")
+    assert "m.onnx: " in capsys.readouterr().out
+    run(f"predict {config} --ckpt_path {checkpoint}")
+    expected = np.loadtxt(*Path().rglob("predictions.csv"), delimiter=",", skiprows=1, usecols=(2, 4))
+    digits = lu.DigitsDataModule(classes=[3, 5, 8])
+    best = scores(torch.stack([image for image, _ in digits.dataset_test])).softmax(1).max(1)
+    np.testing.assert_allclose(np.stack([best.indices, best.values], 1), expected, atol=1e-4)
+    assert metadata()["class_names"] == ["3", "5", "8"]
+    assert metadata()["preparation"]["dims"] == [1, 8, 8]
+
+    for words, message in (("n.onnx", "the run's `--config`"), (f"n.safetensors {config}", "ends in .onnx")):
+        with pytest.raises(SystemExit):
+            run(f"export {checkpoint} {words}")
+        assert message in capsys.readouterr().err
+    assert not list(Path().glob("n.*"))
