@@ -35,6 +35,8 @@ def int8(model: nn.Module, x: Tensor, scratch: Path) -> Callable[[], object]:
     import onnxruntime
     from onnxruntime import quantization
 
+    onnxruntime.set_default_logger_severity(3)
+
     class Calibration(quantization.CalibrationDataReader):
         batches = iter([{"x": x.contiguous().numpy()}])
 
