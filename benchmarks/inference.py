@@ -1,4 +1,4 @@
-"""The size of a packed file, and popcount inference against float32 and int8, on the same threads.
+"""The sizes of packed files, and popcount inference against float32 and int8, on the same threads.
 
 python benchmarks/inference.py [--threads 2] [--batches 16] [--only ResNet]
 
@@ -8,7 +8,6 @@ To hold both us and torch to AVX2, set LIGHTNING_UTILS_KERNEL=avx2 ATEN_CPU_CAPA
 import argparse
 import copy
 import ctypes
-import importlib.util
 import logging
 import re
 import sys
@@ -19,40 +18,43 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import onnxruntime
 import torch
 from common import describe_machine, race
+from onnxruntime import quantization
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_utils.binary import BinaryActivation, accelerate, binarized, save_packed
+from lightning_utils.binary import BinaryActivation, accelerate, binarized, export_onnx, save_packed
 from lightning_utils.binary.inference.kernels import machine
 from lightning_utils.binary.inference.kernels.kernel import kernel_for
 from lightning_utils.models import PreActResNet, XNORNet
 
 
+def in_onnxruntime(path: Path, x: Tensor) -> Callable[[], object]:
+    """A call of an ONNX file, on as many threads as torch has."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow whoever runs next
+    session, feed = onnxruntime.InferenceSession(path, options), {"images": x.contiguous().numpy()}
+    return lambda: session.run(None, feed)
+
+
 def int8(model: nn.Module, x: Tensor, scratch: Path) -> Callable[[], object]:
     """ONNX Runtime's static quantization of the same model, from float input to float output."""
-    import onnxruntime
-    from onnxruntime import quantization
-
-    onnxruntime.set_default_logger_severity(3)
 
     class Calibration(quantization.CalibrationDataReader):
-        batches = iter([{"x": x.contiguous().numpy()}])
+        batches = iter([{"images": x.contiguous().numpy()}])
 
         def get_next(self) -> dict | None:
             return next(self.batches, None)
 
-    torch.onnx.export(model, (x,), scratch / "float.onnx", input_names=["x"], dynamo=False)
+    torch.onnx.export(model, (x,), scratch / "float.onnx", input_names=["images"], dynamo=False)
     types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
     quantization.quantize_static(
         scratch / "float.onnx", scratch / "int8.onnx", Calibration(), per_channel=True, **types
     )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow whoever runs next
-    session, feed = onnxruntime.InferenceSession(scratch / "int8.onnx", options), {"x": x.contiguous().numpy()}
-    return lambda: session.run(None, feed)
+    return in_onnxruntime(scratch / "int8.onnx", x)
 
 
 def peak_megabytes(work: Callable[[], object]) -> float:
@@ -121,9 +123,7 @@ def compare(title: str, batches: list[int], scratch: Path) -> None:
         floats = ordinary(model)
     for batch in batches:
         x = images[:batch]
-        work = {"float32": partial(floats, x), "ours": partial(fast, x)}
-        if importlib.util.find_spec("onnxruntime"):
-            work["int8"] = int8(floats, x, scratch)
+        work = {"float32": partial(floats, x), "ours": partial(fast, x), "int8": int8(floats, x, scratch)}
         with torch.inference_mode():
             seconds = race(work, rounds=9, repeat=16 // batch + 1)
             memory = [f"{peak_megabytes(work[name]):.0f}" for name in ("float32", "ours") if sys.platform == "linux"]
@@ -133,26 +133,39 @@ def compare(title: str, batches: list[int], scratch: Path) -> None:
         print(f"  batch {batch:>2}: {'  '.join(cells)}  peak MB {' and '.join(memory)}", flush=True)
 
 
+def compare_files(scratch: Path) -> None:
+    """The sizes of a binary PreActResNet-18 in each format, and its speed in ONNX Runtime."""
+    x = torch.rand(16, 3, 32, 32)
+    with binarized(PreActResNet(18).eval()) as net:
+        torch.save(net.state_dict(), scratch / "float.pt")
+        save_packed(net, scratch / "packed.pt")
+        torch.onnx.export(net, (x,), scratch / "float.onnx", input_names=["images"], dynamo=False)
+        export_onnx(net, x, scratch / "packed.onnx")
+    for title, suffix in (("packed file", "pt"), ("ONNX", "onnx")):
+        whole, packed = ((scratch / f"{name}.{suffix}").stat().st_size for name in ("float", "packed"))
+        print(f"{title}: {whole:,} bytes in float, {packed:,} packed, {whole / packed:.1f}x smaller")
+    seconds = race({name: in_onnxruntime(scratch / f"{name}.onnx", x) for name in ("float", "packed")}, rounds=9)
+    print(f"ONNX Runtime {onnxruntime.__version__}: packed takes {seconds['packed'] / seconds['float']:.2f}x the time")
+
+
 def main() -> None:
     """Print sizes, then times."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
-    parser.add_argument("--only", default="", help="a part of a row's title")
+    parser.add_argument("--only", default="", help="a part of a row's title, or `files`")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     describe_machine()
     print(f"kernel: {machine.chosen().name}; torch's: {torch.backends.cpu.get_cpu_capability()}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    onnxruntime.set_default_logger_severity(3)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        with binarized(PreActResNet(18)) as net:
-            torch.save(net.state_dict(), scratch / "float.pt")
-            save_packed(net, scratch / "packed")
-        whole, packed = ((scratch / name).stat().st_size for name in ("float.pt", "packed"))
-        print(f"PreActResNet(18): {whole:,} bytes in float, {packed:,} packed, {whole / packed:.1f}x smaller")
+        if options.only in "files":
+            compare_files(scratch)
         for title in WORK:
             if options.only in title:
                 compare(title, options.batches, scratch)

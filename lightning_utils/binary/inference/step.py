@@ -1,7 +1,8 @@
 """A fused step: a convolution or a map, the operations that follow it, and the floats and signs that it writes."""
 
+import ctypes
 import math
-import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from lightning_utils.binary.inference.kernels.products import Product
 
 _MOST_PLANS = 32
+_CACHE_LINE = 64  # bytes
+_NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 _LEAST_FOR_A_THREAD = 20_000  # in the units of `_Plan.work`, about ten microseconds
 
 
@@ -59,8 +62,20 @@ class _Plan(NamedTuple):
     bits_shape: Shape
     pixels: int
     work: int  # for each output pixel
-    arguments: bytes  # those of the kernel's that are the same in each call
+    arguments: tuple[int, ...]  # those of the kernel's that are the same in each call
     tables: tuple[Any, ...]  # which the arguments point to
+
+    def run(self, images: int, data: Tensor, tensors: list[Tensor]) -> list[int]:
+        """Run the kernel on the input `data`, with the shortcuts and outputs. Return the images with a stray sign."""
+        total = images * self.pixels
+        parts = min(torch.get_num_threads(), total * self.work // _LEAST_FOR_A_THREAD or 1, total)
+        # A byte for each image, and from the next cache line on the kernel's scratch.
+        memory = bytearray(images + _CACHE_LINE + parts * self.kernel.scratch_size)
+        strays = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        scratch = (strays + images + _CACHE_LINE) & -_CACHE_LINE
+        addresses = [parts, total, data.data_ptr(), scratch, strays, *self.arguments, *map(Tensor.data_ptr, tensors)]
+        self.kernel.run(parts, array("q", addresses).tobytes())
+        return [image for image in range(images) if memory[image]] if any(memory[:images]) else []
 
 
 @dataclass(eq=False)
@@ -104,28 +119,29 @@ class Step:
         return f"Step({trunk}: {', '.join(['floats'] * self.keeps_floats + branches)})"
 
     def __call__(self, source: Any, *shortcuts: Tensor) -> list[Any]:
-        images, size = source.shape[0], source.shape[1:]
-        plan = self._plans.get(size) or self._plan(size)
-        shape, is_bits = (images, *plan.shape), isinstance(source, Bits)
-        if any(each.shape != shape for each in shortcuts):
-            raise OtherInputError("a shortcut is broadcast")
-        data, tensors = source.data if is_bits else _channels_last(source), [_channels_last(x) for x in shortcuts]
-        redone = sorted(source.strays) if is_bits else []
-        exact = self.in_float(source.in_float(redone), *(each[redone] for each in shortcuts)) if redone else None
-        outputs = [torch.empty(images, *plan.bits_shape, dtype=torch.uint8, device="cpu") for _ in self.branches]
-        if self.keeps_floats:
-            outputs.insert(0, tensors[0] if self.overwrites_shortcut else self._new_floats(shape, plan.strides))
-        strays = self._run(plan, images, data, tensors + outputs)
-        results: list[Any] = outputs[: self.keeps_floats] + [Bits(x, shape, {}) for x in outputs[self.keeps_floats :]]
-        if exact is not None:
-            self._correct(results, redone, exact)
-        if others := sorted(set(strays) - set(redone)):
-            if self.keeps_floats:
-                self._correct(results, others, results[0][others])
-            else:
-                inputs = source.in_float(others) if is_bits else source[others]
-                self._correct(results, others, self.in_float(inputs, *(each[others] for each in shortcuts)))
+        if isinstance(source, Bits) and source.strays:
+            return self._with_stray_inputs(source, shortcuts)
+        results, strays = self._run(source, shortcuts)
+        if strays:
+            self._correct(results, strays, self._trunk_of(strays, results, source, shortcuts))
         return results
+
+    def _with_stray_inputs(self, source: Bits, shortcuts: Sequence[Tensor]) -> list[Any]:
+        """Compute the images with stray signs in float. That comes first, as the kernel may overwrite a shortcut."""
+        images = sorted(source.strays)
+        _check_shapes(shortcuts, (source.shape[0], *self._plan_for(source.shape[1:]).shape))
+        exact = self.in_float(source.in_float(images), *(each[images] for each in shortcuts))
+        results, strays = self._run(source, shortcuts)
+        self._correct(results, images, exact)
+        if others := sorted(set(strays) - set(images)):
+            self._correct(results, others, self._trunk_of(others, results, source, shortcuts))
+        return results
+
+    def _trunk_of(self, images: list[int], results: list[Any], source: Any, shortcuts: Sequence[Tensor]) -> Tensor:
+        if self.keeps_floats:
+            return results[0][images]
+        inputs = source.in_float(images) if isinstance(source, Bits) else source[images]
+        return self.in_float(inputs, *(each[images] for each in shortcuts))
 
     def in_float(self, x: Tensor, *shortcuts: Tensor) -> Tensor:
         """The trunk's result, by plain torch."""
@@ -147,22 +163,25 @@ class Step:
         floats = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
         return floats if shape[1] == self.channels else floats.zero_()
 
-    @staticmethod
-    def _run(plan: _Plan, images: int, data: Tensor, tensors: Sequence[Tensor]) -> list[int]:
-        """Run the kernel, and return the images that had a stray sign."""
-        if not (total := images * plan.pixels):
-            return []
-        parts = max(min(torch.get_num_threads(), total * plan.work // _LEAST_FOR_A_THREAD, total), 1)
-        size = parts * plan.kernel.scratch_size
-        scratch = torch.zeros(size + images, dtype=torch.uint8, device="cpu")
-        start = scratch.data_ptr()
-        head = struct.pack("5q", parts, total, data.data_ptr(), start, start + size)
-        plan.kernel.run(
-            parts, head + plan.arguments + struct.pack(f"{len(tensors)}q", *(x.data_ptr() for x in tensors))
-        )
-        return np.flatnonzero(scratch.numpy()[size:]).tolist() if plan.kernel.recipe.may_stray else []
+    def _run(self, source: Any, shortcuts: Sequence[Tensor]) -> tuple[list[Any], list[int]]:
+        """The kernel's results, and the images in which it met a stray sign. In a small step, each call here counts."""
+        whole = source.shape
+        plan = self._plan_for(whole[1:])
+        _check_shapes(shortcuts, shape := (whole[0], *plan.shape))
+        data = source.data if isinstance(source, Bits) else _channels_last(source)
+        tensors = [*map(_channels_last, shortcuts)]
+        results: list[Any] = []
+        if self.keeps_floats:
+            tensors.append(tensors[0] if self.overwrites_shortcut else self._new_floats(shape, plan.strides))
+            results.append(tensors[-1])
+        for _ in self.branches:
+            tensors.append(_NO_BYTES.new_empty(whole[0], *plan.bits_shape))
+            results.append(Bits(tensors[-1], shape, {}))
+        return results, plan.run(whole[0], data, tensors) if whole[0] else []
 
-    def _plan(self, size: Shape) -> _Plan:
+    def _plan_for(self, size: Shape) -> _Plan:
+        if (known := self._plans.get(size)) is not None:
+            return known
         shape = (0, *size)
         for op in self._to_the_trunks_end:
             if min((shape := op.output_shape(shape))[1:]) < 1:
@@ -193,7 +212,7 @@ class Step:
             (*sides, -(-channels // 8)),
             pixels,
             math.ceil(work),
-            struct.pack("7q", pixels, math.prod(size[1:]), *(0 if x is None else x.data_ptr() for x in tables)),
+            (pixels, math.prod(size[1:]), *(0 if x is None else x.data_ptr() for x in tables)),
             tables,
         )
         # Other threads keep the dict, and so the tables, that they have.
@@ -211,6 +230,12 @@ class Step:
         return kernel.kernel_for(
             machine.chosen(), layer, finishing.Recipe(self.channels, trunk, self.keeps_floats, tuple(branches))
         )
+
+
+def _check_shapes(shortcuts: Sequence[Tensor], shape: Shape) -> None:
+    for shortcut in shortcuts:
+        if shortcut.shape != shape:
+            raise OtherInputError("a shortcut is broadcast")
 
 
 def _channels_last(x: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from llvmlite import ir
@@ -37,11 +36,6 @@ class Recipe:
     def window(self) -> int:
         """The pixels that are pooled into one."""
         return next((kind[2] for kind in self.trunk if kind[0] is Pool), 1)
-
-    @cached_property
-    def may_stray(self) -> bool:
-        """Whether a sign can be something else than -1 or 1."""
-        return any(Sign(branch[-1][1]).may_stray for branch in self.branches)
 
     @property
     def tensors(self) -> int:
