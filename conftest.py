@@ -38,6 +38,19 @@ def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path, user_cache: Path)
     os.environ.update(environment)
 
 
+@pytest.fixture(autouse=True)
+def _files_for_docstrings(request: pytest.FixtureRequest, _isolated: None) -> None:
+    """Give the examples of the DataModules tiny copies of the datasets that they name."""
+    if isinstance(request.node, pytest.DoctestItem) and request.node.name.endswith("DataModule"):
+        from tests.data import formats
+
+        for files in (formats.mnist, formats.cifar10, formats.cifar100, formats.svhn):
+            formats.write("data", files())
+        formats.write("data/tiny-imagenet-200", formats.tiny_imagenet())
+        formats.write("data/eth80", formats.eth80())
+        formats.write("photos", formats.class_folders())
+
+
 @pytest.fixture
 def user_cache(tmp_path: Path) -> Path:
     """What stands in for our folder in the user's cache. It lies beside the test's own folder."""

@@ -69,7 +69,8 @@ def _check_objective(objective: object, label_smoothing: float, warms_nothing_up
 class ImageClassifier(LightningModule):
     """Train `net`, and log `train_loss` and the `val_` and `test_` `loss`, `top1` and `top5`.
 
-    `forward` normalizes, so that inputs and attack budgets are in pixel units.
+    `forward` maps images `(N, C, H, W)` to scores `(N, num_classes)`. It normalizes the images first, so that inputs
+    and attack budgets are in pixel units.
 
     Args:
         net: A network from images to scores. It may return them as `logits` of a mapping or an object, or first in a
@@ -89,6 +90,14 @@ class ImageClassifier(LightningModule):
             The options that it leaves out are the optimizer's.
         objective: What training minimizes in place of the cross-entropy: `Distillation`, `TRADES`, or any callable
             `(model, images, labels) -> loss`. Validation and test report the cross-entropy all the same.
+
+    >>> from functools import partial
+    >>> from lightning_utils.models import ConvNet
+    >>> from lightning_utils.schedules import CosineSchedule
+    >>> sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    >>> model = ImageClassifier(ConvNet(), num_classes=10, optimizer=sgd, lr_scheduler=CosineSchedule())
+    >>> model(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
     """
 
     __jit_unused_properties__ = [*LightningModule.__jit_unused_properties__, "_pending_checks"]  # noqa: RUF012

@@ -58,6 +58,11 @@ class Distillation(Objective):
         label_weight: The share of the loss that follows the labels, from 0 to 1.
         mean: With `std`, a normalization for a teacher that has none, inside or in `weights`.
         std: See `mean`.
+
+    >>> from lightning_utils import ImageClassifier
+    >>> from lightning_utils.models import ConvNet
+    >>> teacher = ConvNet(width=64)  # trained, or loaded by `weights=`
+    >>> student = ImageClassifier(ConvNet(), num_classes=10, objective=Distillation(teacher, temperature=2))
     """
 
     def __init__(
@@ -133,6 +138,11 @@ class TRADES(Objective):
         attack: Finds the images that raise the divergence. In place of the labels it gets the model's clean
             probabilities. `PGD` and `FGSM` start from Gaussian noise of 0.001, unless they have a `start_noise`.
         beta: The weight of the divergence.
+
+    >>> from lightning_utils import ImageClassifier
+    >>> from lightning_utils.attacks import PGD
+    >>> from lightning_utils.models import ConvNet
+    >>> model = ImageClassifier(ConvNet(), num_classes=10, objective=TRADES(PGD("8/255"), beta=6))
     """
 
     def __init__(self, attack: Attack | Callable, *, beta: float = 6.0) -> None:

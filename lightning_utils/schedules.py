@@ -10,7 +10,12 @@ __all__ = ["CosineSchedule", "Schedule", "StepSchedule", "TriangleSchedule"]
 
 
 class Schedule(ABC):
-    """A factor on the optimizer's rate, for `ImageClassifier(lr_scheduler=...)`. To write one, define `factor`."""
+    """A factor on the optimizer's rate, for `ImageClassifier(lr_scheduler=...)`. To write one, define `factor`.
+
+    >>> class Linear(Schedule):
+    ...     def factor(self, progress):
+    ...         return 1 - progress
+    """
 
     @abstractmethod
     def factor(self, progress: float) -> float:
@@ -20,8 +25,13 @@ class Schedule(ABC):
 class CosineSchedule(Schedule):
     """Rise linearly to the optimizer's rate, then fall to zero along a cosine.
 
+    After the warm-up the factor is `(1 + cos(pi * (progress - warmup) / (1 - warmup))) / 2`.
+
     Args:
         warmup: The fraction of the run over which the rate rises.
+
+    >>> [round(CosineSchedule(warmup=0.2).factor(progress), 2) for progress in (0.1, 0.2, 0.6, 1.0)]
+    [0.5, 1.0, 0.5, 0.0]
     """
 
     def __init__(self, *, warmup: float = 0.1) -> None:
@@ -38,6 +48,9 @@ class TriangleSchedule(Schedule):
 
     Args:
         peak: The fraction of the run at which the rate is highest.
+
+    >>> [TriangleSchedule(peak=0.5).factor(progress) for progress in (0.25, 0.5, 0.75, 1.0)]
+    [0.5, 1.0, 0.5, 0.0]
     """
 
     def __init__(self, *, peak: float = 0.5) -> None:
@@ -55,6 +68,9 @@ class StepSchedule(Schedule):
     Args:
         milestones: Fractions of the run.
         gamma: The factor at each of them.
+
+    >>> [StepSchedule(milestones=(0.5, 0.75), gamma=0.5).factor(progress) for progress in (0.25, 0.5, 0.9)]
+    [1.0, 0.5, 0.25]
     """
 
     def __init__(self, *, milestones: Sequence[float] = (0.5, 0.75), gamma: float = 0.1) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torchmetrics import Metric
 
 import lightning_utils
+from lightning_utils.callbacks.checkpoint.writer import Writer  # whose methods only the job calls
 from tests.helpers import ROOT
 
 LISTED = ROOT / "tests" / "api.txt"
@@ -31,7 +32,7 @@ def public():
 
 def members(thing):
     ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("lightning_utils")]
-    found = {name: member for base in reversed(ours) for name, member in vars(base).items()}
+    found = {name: member for base in reversed(ours) if base is not Writer for name, member in vars(base).items()}
     return {
         name: member
         for name, member in sorted(found.items())
@@ -63,9 +64,9 @@ def test_the_api_is_the_listed_one():
     assert listing() == LISTED.read_text().splitlines()
 
 
-def test_every_public_name_has_a_docstring():
+def test_every_public_name_has_a_docstring_with_an_example():
     for name, thing in public():
-        assert thing.__doc__, name
+        assert ">>> " in (thing.__doc__ or ""), name
         assert not thing.__doc__.startswith(f"{thing.__name__}("), name  # what a dataclass makes up
         for attribute in members(thing):
             assert inspect.getdoc(getattr(thing, attribute)), f"{name}.{attribute}"

@@ -55,6 +55,8 @@ class AdvertorchAttack(Attack):
         eps_iter: Its `eps_iter`, if it has one.
         nb_iter: Its `nb_iter`, if it has one.
         options: Its other arguments, which go under `dict_kwargs` in YAML. `num_classes` is filled in.
+
+    >>> attack = AdvertorchAttack("MomentumIterativeAttack", eps=0.1, nb_iter=10, eps_iter=0.02, decay_factor=0.9)
     """
 
     def __init__(

@@ -28,6 +28,9 @@ class AutoAttack(Attack):
         norm: The norm of the budget.
         attacks: Some of "apgd-ce", "apgd-dlr", "apgd-t", "fab", "fab-t" and "square". By default the standard
             version's: "apgd-ce", "apgd-t", "fab-t" and "square". The targeted ones need four classes.
+
+    >>> standard = AutoAttack("8/255")
+    >>> quicker = AutoAttack("8/255", attacks=["apgd-ce", "apgd-t"])
     """
 
     def __init__(

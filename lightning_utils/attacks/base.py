@@ -50,10 +50,17 @@ def attack_mode(model: Callable, *, snapshot: bool = False) -> Iterator[None]:
 class Attack(ABC):
     """The base of our attacks. Call one as `attack(model, images, labels)`; to write one, define `perturb`.
 
-    The call checks the images, works under inference mode, and leaves the model as it was.
+    `images` are floats in [0, 1], as `(N, C, H, W)`, and so is the result. `labels` are `(N,)`, or rows of
+    probabilities. The call checks the images, works under inference mode, and leaves the model as it was.
 
     Attributes:
         needs_gradients: Set it to False if the attack also works where gradients mislead.
+
+    >>> class Invert(Attack):
+    ...     def perturb(self, model, images, labels):
+    ...         return 1 - images
+    >>> Invert()(nn.Flatten(), torch.zeros(1, 1, 1, 2), torch.tensor([0]))
+    tensor([[[[1., 1.]]]])
     """
 
     needs_gradients = True

@@ -17,6 +17,9 @@ from lightning_utils.attacks.masking import Logits, check_masking, gradient_of, 
 class PGD(Attack):
     """Projected gradient descent (Madry et al., 2018). Results stay within `eps` and within [0, 1].
 
+    With `g` the gradient of the cross-entropy with respect to an image, a step adds `step_size * sign(g)`, or
+    `step_size * g / norm(g)` for "l2", and then goes back to the nearest point that is allowed.
+
     Args:
         eps: The budget, for pixels in [0, 1], as a number or as text such as "8/255".
         step_size: The length of a step, in the same norm.
@@ -25,6 +28,13 @@ class PGD(Attack):
         restarts: Attack this many times, and keep the worst case for each image.
         random_start: Start from a uniform point within the budget, as opposed to the image itself.
         start_noise: Let the random start be Gaussian noise with this standard deviation instead, as TRADES does.
+
+    >>> import torch
+    >>> from lightning_utils.models import ConvNet
+    >>> images, labels = torch.rand(2, 3, 8, 8), torch.tensor([3, 5])
+    >>> attacked = PGD(eps=0.1, step_size=0.025, steps=10)(ConvNet(), images, labels)
+    >>> round((attacked - images).abs().max().item(), 4)
+    0.1
     """
 
     start_noise: float | None = None  # also for an attack that 0.1 pickled
@@ -106,10 +116,20 @@ class PGD(Attack):
 class FGSM(PGD):
     """The fast gradient sign method (Goodfellow et al., 2015): one step within an L-infinity budget.
 
+    The result is `x + step_size * sign(g)`, where `g` is the gradient of the cross-entropy with respect to the images
+    `x`, clipped to the budget and to [0, 1].
+
     Args:
         eps: The budget, for pixels in [0, 1], as a number or as text such as "8/255".
         step_size: The length of the step; by default `eps`. Wong et al. (2020) take 1.25 times that.
         random_start: Start from a uniform point within the budget, as Wong et al. do.
+
+    >>> import torch
+    >>> from lightning_utils.models import ConvNet
+    >>> images, labels = torch.rand(2, 3, 8, 8), torch.tensor([3, 5])
+    >>> attacked = FGSM(eps=0.1)(ConvNet(), images, labels)
+    >>> round((attacked - images).abs().max().item(), 4)
+    0.1
     """
 
     _leaves_the_model_alone = True

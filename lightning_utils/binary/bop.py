@@ -35,6 +35,13 @@ class Bop(Optimizer):
         threshold: How large `m` must be to flip a weight.
         adaptivity: How quickly `m` follows the gradient. It is the binary group's `lr`, so that a scheduler decays it.
         lr: Adam's rate.
+
+    >>> from lightning_utils.binary import binary_parameter_groups
+    >>> from torch import nn
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> optimizer = Bop(binary_parameter_groups(net), threshold=1e-6, adaptivity=1e-3)
+    >>> net[1].weight.unique().tolist()
+    [-1.0, 1.0]
     """
 
     def __init__(

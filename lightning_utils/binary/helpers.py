@@ -86,6 +86,13 @@ def binary_parameter_groups(
 
     Decay pulls real weights towards zero, where noise flips their signs. The selection is that of
     `binary_layers`. The second group has `"binary": True`, by which `Bop` knows it.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> optimizer = torch.optim.SGD(binary_parameter_groups(net), lr=0.1, weight_decay=5e-4)
+    >>> [(len(group["params"]), group["weight_decay"]) for group in optimizer.param_groups]
+    [(5, 0.0005), (1, 0.0)]
     """
     selection = binary_layers(model, layers=layers, exclude=exclude, binary_first=binary_first, binary_last=binary_last)
     binary = {weight_of(layer) for layer in selection.values()}
@@ -111,6 +118,14 @@ def binarized(
     With no options, and while a `BinarizeWeights` runs on the model, they are the weights that it validates.
     Otherwise the selection is that of `binary_layers`, and the rule is `quantizer` at the end of its run, or by
     default `binarize` with `scale`. Nothing is centred or clamped, and baked weights stay as they are.
+
+    >>> from torch import nn
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> with binarized(net):
+    ...     len(net[1].weight[0].abs().unique())
+    1
+    >>> len(net[1].weight[0].abs().unique())
+    8
     """
     selection = Selection.of(layers, exclude, binary_first, binary_last)
     if quantizer is not None and not scale:

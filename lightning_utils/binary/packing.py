@@ -157,6 +157,13 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> PackingReport
 
     Returns:
         A report that prints, with the keys of the `binary` and `ternary` weights, and of those with `more_levels`.
+
+    >>> from lightning_utils.binary import binarized
+    >>> from torch import nn
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> with binarized(net):
+    ...     save_packed(net, "net.safetensors").binary
+    ['1.weight']
     """
     with as_validated(model):
         report = pack_state(model.state_dict(), path)
@@ -174,6 +181,15 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Raises:
         ValueError: If the file is damaged, foreign, newer or for another model. The model is unchanged.
+
+    >>> from lightning_utils.binary import binarized
+    >>> from torch import nn
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> with binarized(net):
+    ...     report = save_packed(net, "net.safetensors")
+    >>> load_packed(net, "net.safetensors")
+    >>> len(net[1].weight[0].abs().unique())
+    1
     """
     tensors, metadata = read_safetensors(path)
     if not is_packed(tensors, metadata):

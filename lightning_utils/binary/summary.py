@@ -87,6 +87,14 @@ def binary_summary(model: nn.Module, example_input: Tensor | tuple[Any, ...]) ->
         A table with a list of `rows`, and these counts for one sample, along the example's first dimension: `bops`,
         the multiply-adds whose weights and inputs are both binary; `flops`, the others; and `ops`, which is
         `bops / 64 + flops`.
+
+    >>> import torch
+    >>> from lightning_utils.binary import binarized
+    >>> from lightning_utils.models import XNORNet
+    >>> with binarized(XNORNet(width=8).eval()) as net:
+    ...     summary = binary_summary(net, torch.rand(1, 3, 32, 32))
+    >>> summary.ops == summary.bops / 64 + summary.flops
+    True
     """
     with as_validated(model):
         with count_operations(model) as operations:

@@ -52,6 +52,9 @@ class ConfusionReport(Callback):
     Args:
         class_names: A name for each label. By default those of the DataModule or the dataset.
         max_mistakes: How many mistakes to list and draw.
+
+    >>> from lightning.pytorch import Trainer
+    >>> trainer = Trainer(callbacks=[ConfusionReport(class_names=["cat", "dog"], max_mistakes=16)])
     """
 
     def __init__(self, *, class_names: Sequence[str] | None = None, max_mistakes: int = 32) -> None:

@@ -32,6 +32,10 @@ class AdversarialEvaluation(Callback):
         name: The middle of the logged names. Several of these callbacks need different ones.
         max_val_batches: During `fit`, attack only as many images on each rank as so many validation batches hold.
             They are spread over all batches, so that data that is sorted by class is sampled fairly.
+
+    >>> from lightning.pytorch import Trainer
+    >>> from lightning_utils.attacks import PGD
+    >>> trainer = Trainer(callbacks=[AdversarialEvaluation(PGD("8/255", steps=10), max_val_batches=4)])
     """
 
     def __init__(self, attack: Attack | Callable, *, name: str = "robust", max_val_batches: int | None = None) -> None:

@@ -26,6 +26,9 @@ class WeightStatistics(Callback):
 
     Args:
         every_n_steps: Record at every so many optimizer steps, before clipping and after any unscaling.
+
+    >>> from lightning.pytorch import Trainer
+    >>> trainer = Trainer(callbacks=[WeightStatistics(every_n_steps=10)])
     """
 
     def __init__(self, every_n_steps: int = 50) -> None:

@@ -24,6 +24,9 @@ class TeeOutput(Callback):
 
     Args:
         path: The local file to append to. By default, `output.log` in the run's folder.
+
+    >>> from lightning.pytorch import Trainer
+    >>> trainer = Trainer(callbacks=[TeeOutput("runs/output.log")])
     """
 
     def __init__(self, path: str | os.PathLike | None = None) -> None:

@@ -35,6 +35,11 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, weights_only
     Raises:
         ValueError: If the file is damaged, or keys are missing, unexpected or of another shape. They are named, and
             the model is unchanged.
+
+    >>> import torch
+    >>> from lightning_utils.models import ConvNet
+    >>> torch.save({"state_dict": torch.nn.DataParallel(ConvNet()).state_dict(), "epoch": 3}, "theirs.pt")
+    >>> load_weights(ConvNet(), "theirs.pt")
     """
     if is_safetensors(path):
         state, metadata = read_safetensors(path)

@@ -13,7 +13,12 @@ _SHOW_TRACEBACK = "LIGHTNING_UTILS_TRACEBACK"
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """Run the command with the words of the command line or, from Python, with `args`, where errors are raised."""
+    """Run the command with the words of the command line or, from Python, with `args`, where errors are raised.
+
+    >>> def sweep(seeds):
+    ...     for seed in seeds:
+    ...         main(["fit", "--config", "run.yaml", "--seed_everything", str(seed)])
+    """
     words = list(sys.argv[1:] if args is None else args)
     if "" not in sys.path:
         sys.path.append("")  # so that a config can name a class in a file in the current folder, as under `python -m`

@@ -84,6 +84,16 @@ class ImageDataModule(LightningDataModule):
         download: Download the dataset if it is not in `data_dir`.
         cache_dir: Where decoded images are kept. By default in the user's cache folder.
         device: Where batches are made. "auto" is the Trainer's GPU if the images fit easily, else the CPU.
+
+    >>> import torch
+    >>> from lightning_utils.data import Contents, Facts, Samples
+    >>> class Noise(ImageDataModule):
+    ...     facts = Facts("noise", class_names=("even", "odd"))
+    ...
+    ...     def read(self):
+    ...         return Contents(train=Samples(torch.rand(100, 3, 8, 8), torch.arange(100) % 2))
+    >>> Noise(test_split=0.2).class_counts("train").tolist()
+    [36, 36]
     """
 
     data_dir: str | PathLike = "data"

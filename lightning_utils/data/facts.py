@@ -30,6 +30,8 @@ class Facts:
         mirrors: Addresses that end in a slash, to try in turn.
         downloads: The files to fetch from there.
         checksums: The SHA-256 of each official file, by its name.
+
+    >>> facts = Facts("flowers", channels=3, image_size=64, class_names=("daisy", "rose"))
     """
 
     name: str

@@ -27,6 +27,15 @@ class FileDataModule(ImageDataModule):
 
     The files are looked for in `data_dir`, packed or not, and downloaded if the facts say from where. What
     `read_files` returns is cached until a file, an option of the subclass or the code of one of its methods changes.
+
+    >>> from lightning_utils.data import Contents, Facts, Samples
+    >>> class Photos(FileDataModule):
+    ...     facts = Facts("photos", channels=3, image_size=16)
+    ...
+    ...     def read_files(self, files):
+    ...         return Contents(train=Samples(files.names, [name.split("/")[-2] for name in files.names]))
+    >>> Photos(".", test_split=0.2).dims
+    (3, 16, 16)
     """
 
     def recognise(self, folder: Path, names: list[str]) -> list[str] | None:

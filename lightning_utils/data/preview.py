@@ -36,6 +36,9 @@ def show_batch(
         std: See `mean`.
         max_images: Draw at most this many.
         columns: Images in a row.
+
+    >>> import torch
+    >>> figure = show_batch([(torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 1, 0]))], class_names=["cat", "dog"])
     """
     import matplotlib.pyplot as plt
 

@@ -46,6 +46,8 @@ def int_histogram(
 def entropy(weights: Tensor, *, normalize: bool = True) -> Tensor:
     """The entropy in bits along the last dimension. Zeros add nothing, and their gradient is finite.
 
+    That is `-sum(p * log2(p))`, and the result lacks the last dimension.
+
     Args:
         weights: Counts or probabilities. All zeros give 0.
         normalize: Divide by the sum first. With False, `weights` are taken as probabilities.

@@ -24,6 +24,9 @@ def _widest(values: Tensor) -> torch.dtype:
 def mu_law_encode(x: Values, n_quanta: int) -> Values:
     """Turn a signal in [-1, 1] into `int64` codes from 0 to `n_quanta - 1`. Values outside are clamped.
 
+    With `mu = n_quanta - 1`, the signal is compressed to `sign(x) * ln(1 + mu * abs(x)) / ln(1 + mu)`, and that is cut
+    into equal steps. An array gives an array and a tensor a tensor, of the same shape.
+
     >>> mu_law_encode(torch.tensor([-1.0, 0.0, 0.1, 1.0, 7.0]), 256)
     tensor([  0, 128, 203, 255, 255])
     """
@@ -42,6 +45,8 @@ def mu_law_encode(x: Values, n_quanta: int) -> Values:
 
 def mu_law_decode(codes: Values, n_quanta: int) -> Values:
     """Turn codes from 0 to `n_quanta - 1` back into a `float32` signal in [-1, 1].
+
+    With `mu = n_quanta - 1` and `y = 2 * code / mu - 1`, that is `sign(y) * ((1 + mu) ** abs(y) - 1) / mu`.
 
     >>> mu_law_decode(np.array([0, 255]), 256)
     array([-1.,  1.], dtype=float32)

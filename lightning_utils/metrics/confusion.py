@@ -125,6 +125,8 @@ class _ConfusionMetric(CountingMetric):
 class ConfusionPrecision(_ConfusionMetric):
     """Of the samples predicted to be in `classes`, the fraction predicted correctly; 0 if there are none.
 
+    `update` takes scores `(N * num_crops, num_classes)` or predicted labels `(N,)`, and integer targets `(N,)`.
+
     >>> ConfusionPrecision(3, classes=[0])(torch.tensor([0, 0, 2]), torch.tensor([0, 1, 2]))
     tensor(0.5000)
     """
@@ -139,6 +141,8 @@ class ConfusionPrecision(_ConfusionMetric):
 
 class ConfusionRecall(_ConfusionMetric):
     """Of the samples whose target is in `classes`, the fraction predicted correctly; 0 if there are none.
+
+    `update` takes scores `(N * num_crops, num_classes)` or predicted labels `(N,)`, and integer targets `(N,)`.
 
     >>> ConfusionRecall(3, classes=[0])(torch.tensor([0, 0, 2]), torch.tensor([0, 1, 2]))
     tensor(1.)

@@ -54,6 +54,8 @@ def topk_accuracy(
 ) -> Tensor:
     """Return the fraction of targets among the k highest scores, for each k. See `TopKAccuracy`.
 
+    `scores` are `(N * num_crops, classes)`, and `target` is `(N,)`.
+
     >>> scores = torch.tensor([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
     >>> topk_accuracy(scores, torch.tensor([1, 1]), top_k=(1, 2))
     tensor([0.5000, 1.0000])
@@ -75,6 +77,8 @@ class TopKAccuracy(CountingMetric):
     """The fraction of samples whose target is among the `top_k` highest scores.
 
     Of tied scores the lower class index comes first, as in `argmax`. A row with a NaN is a miss.
+
+    `update` takes scores `(N * num_crops, num_classes)` and integer targets `(N,)`.
 
     Args:
         num_classes: The number of scores in a row.

@@ -70,6 +70,8 @@ class BinaryResNet(nn.Module):
 
     The first convolution and the Linear layer stay real.
 
+    It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
+
     Args:
         depth: 20, with a shortcut around each convolution, or 18, with one around each pair.
         num_classes: The number of outputs.
@@ -78,6 +80,10 @@ class BinaryResNet(nn.Module):
         downsample: Where the size halves, the shortcut takes a 2x2 "average" (ReCU), or every second pixel with
             "stride" (IR-Net).
         activation: "hardtanh", or ReActNet's "rprelu", with which the signs learn their thresholds too.
+
+    >>> import torch
+    >>> BinaryResNet(20, gradient="recu")(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
     """
 
     def __init__(

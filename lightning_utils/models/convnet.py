@@ -9,10 +9,16 @@ from lightning_utils.models.portable import AdaptiveAvgPool2d, in_fastest_layout
 class ConvNet(nn.Module):
     """Four convolutions with BatchNorm and two Linear layers, for images of any size.
 
+    It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
+
     Args:
         num_classes: The number of outputs.
         in_channels: The channels of an image.
         width: The channels of the first convolution. The later ones have two, two and four times as many.
+
+    >>> import torch
+    >>> ConvNet(num_classes=4)(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 4])
     """
 
     def __init__(self, *, num_classes: int = 10, in_channels: int = 3, width: int = 16) -> None:

@@ -19,6 +19,10 @@ def he_init_(module: ModuleT) -> ModuleT:
 
     Convolutions and Linear layers get normal weights of variance 2 / fan-in, where the fan-in spans the
     whole kernel and the input channels of one group. Normalization layers get weight 1. Biases become 0.
+
+    >>> layer = he_init_(nn.Linear(200, 500))
+    >>> round(layer.weight.std().item(), 2), layer.bias.any().item()
+    (0.1, False)
     """
     for layer in module.modules():
         if isinstance(layer, _CONVOLUTIONS):

@@ -43,12 +43,18 @@ def stage(inputs: int, outputs: int, stride: int, blocks: int, projection: str, 
 class PreActResNet(nn.Module):
     """The pre-activation ResNet with a stem for small images.
 
+    It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
+
     Args:
         depth: 18 or 34.
         num_classes: The number of outputs.
         in_channels: The channels of an image.
         raw_shortcut: Give a projection shortcut the block's input as it is, as Wong et al. (2020) do, and not after
             BatchNorm and ReLU. The keys are the same either way, so a file of the other kind loads and is wrong.
+
+    >>> import torch
+    >>> PreActResNet(18, num_classes=100)(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 100])
     """
 
     def __init__(

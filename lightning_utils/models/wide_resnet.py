@@ -20,11 +20,17 @@ _THEIR_STATISTICS = {"mu": "normalize.mean", "sigma": "normalize.std"}
 class WideResNet(nn.Module):
     """WRN-`depth`-`width`, without dropout. It normalizes its images only if it has loaded a file that does.
 
+    It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
+
     Args:
         depth: 6n + 4, such as 16, 28 or 34.
         width: The factor on the stages' 16, 32 and 64 channels.
         num_classes: The number of outputs.
         in_channels: The channels of an image.
+
+    >>> import torch
+    >>> WideResNet(16, 2)(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
     """
 
     takes_normalization = True

@@ -12,11 +12,17 @@ class XNORNet(nn.Module):
 
     The first convolution and the Linear layer stay real.
 
+    It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
+
     Args:
         num_classes: The number of outputs.
         in_channels: The channels of an image.
         width: The channels of the first two convolutions. The other pairs have two and four times as many.
         gradient: The surrogate gradient of the signs.
+
+    >>> import torch
+    >>> XNORNet(width=16)(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
     """
 
     def __init__(

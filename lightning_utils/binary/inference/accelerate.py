@@ -39,6 +39,16 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
     Returns:
         The copy. Its `popcount_report` maps each layer's name to "popcount" or to why it stays in float, and the name
         of each part that could not be traced to the reason.
+
+    >>> import torch
+    >>> from lightning_utils.binary import binarized
+    >>> from lightning_utils.models import XNORNet
+    >>> with binarized(XNORNet(width=8).eval()) as net:
+    ...     fast = accelerate(net, torch.rand(1, 3, 32, 32), verbose=False)
+    >>> list(fast.popcount_report.values()).count("popcount")
+    5
+    >>> fast(torch.rand(64, 3, 32, 32)).shape
+    torch.Size([64, 10])
     """
     import_extra("llvmlite", "fast")
     fast = copy.deepcopy(model).cpu().eval().requires_grad_(False)

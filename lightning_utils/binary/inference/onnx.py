@@ -53,6 +53,12 @@ def export_onnx(
         class_names: Stored as JSON under this name in the file's metadata. By default they are those of the DataModule
             that the model's Trainer had, if any.
         metadata: More to store there, each as JSON.
+
+    >>> import torch
+    >>> from lightning_utils.binary import binarized
+    >>> from lightning_utils.models import XNORNet
+    >>> with binarized(XNORNet(width=8).eval()) as net:
+    ...     export_onnx(net, torch.rand(1, 3, 32, 32), "net.onnx", class_names=list("abcdefghij"))
     """
     for package in ("onnx", "onnxscript"):
         import_extra(package, "onnx")

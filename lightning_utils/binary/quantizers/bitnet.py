@@ -9,6 +9,11 @@ class BitNetQuantizer(Quantizer):
     """`c * clip(round(W / c), -1, 1)`, as the weights of BitNet b1.58 (Ma et al., 2024).
 
     `c = max(mean(abs(W)), 1e-5)` is over the whole layer. The gradient passes unchanged. Activations stay as they are.
+
+    >>> import torch
+    >>> weight = torch.tensor([[0.5, -1.0, 0.125, 0.375]])
+    >>> BitNetQuantizer()(weight).tolist()
+    [[0.5, -0.5, 0.0, 0.5]]
     """
 
     def forward(self, weight: Tensor) -> Tensor:

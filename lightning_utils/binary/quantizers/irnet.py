@@ -26,6 +26,10 @@ class IRNetQuantizer(Quantizer):
     Args:
         t_min: `t` at the start of the run. The authors use 0.1 for VGG-small and with float activations.
         t_max: `t` at its end.
+
+    >>> weight = torch.tensor([[0.5, -1.0, 0.125, 0.375]])
+    >>> IRNetQuantizer()(weight).tolist()
+    [[1.0, -1.0, 1.0, 1.0]]
     """
 
     def __init__(self, t_min: float = T_MIN, t_max: float = T_MAX) -> None:

@@ -20,6 +20,12 @@ class ReCUQuantizer(Quantizer):
     `a` is learned for each filter, and starts at `mean(abs(w))`. The sign's slope is 1 where `abs(v) <= q`, and 0
     elsewhere. The constant `q = -mean(abs(v)) * ln(2 - 2 * tau)` is over the whole layer, and grows with
     `tau = 0.85 + 0.14 * (e**progress - 1) / (e - 1)`. The gradient flows through the mean and the variance.
+
+    >>> weight = torch.tensor([[0.5, -1.0, 0.125, 0.375]])
+    >>> quantizer = ReCUQuantizer()
+    >>> quantizer.setup(weight)
+    >>> quantizer(weight).tolist()
+    [[0.5, -0.5, 0.5, 0.5]]
     """
 
     def setup(self, weight: Tensor) -> None:

@@ -14,6 +14,10 @@ class TernaryQuantizer(Quantizer):
 
     Args:
         threshold: Weights up to this multiple of their filter's mean magnitude become 0.
+
+    >>> weight = torch.tensor([[0.5, -1.0, 0.125, 0.375]])
+    >>> TernaryQuantizer()(weight).tolist()
+    [[0.75, -0.75, 0.0, 0.0]]
     """
 
     def __init__(self, threshold: float = 0.75) -> None:

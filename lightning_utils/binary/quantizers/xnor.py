@@ -20,6 +20,10 @@ class XNORQuantizer(Quantizer):
         gradient: The factor on the gradient. "normalized" is XNOR-Net's at unit size, so that learning
             rates keep their meaning; "xnor" and "xnor_sgd" are its authors' sizes; "ste" is the clipped
             straight-through estimator.
+
+    >>> weight = torch.tensor([[0.5, -1.0, 0.125, 0.375]])
+    >>> XNORQuantizer()(weight).tolist()
+    [[0.5, -0.5, 0.5, 0.5]]
     """
 
     def __init__(

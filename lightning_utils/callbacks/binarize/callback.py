@@ -44,6 +44,11 @@ class BinarizeWeights(Callback):
         gradient: For the default quantizer. The factor on the gradient; see `XNORQuantizer`.
         keep_real: Leave the real weights in the model and in the `state_dict`. They then need this
             callback, or its `bake`, to score as validated.
+
+    >>> from lightning.pytorch import Trainer
+    >>> from lightning_utils.binary import TernaryQuantizer
+    >>> binary = Trainer(max_epochs=10, callbacks=[BinarizeWeights()])
+    >>> ternary_halfway = Trainer(max_epochs=10, callbacks=[BinarizeWeights(quantizer=TernaryQuantizer(), start=0.5)])
     """
 
     def __init__(

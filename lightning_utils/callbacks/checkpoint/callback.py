@@ -48,6 +48,11 @@ class TemplateCheckpoint(Writer):
         every_n_epochs: Save after every so many epochs. With no trigger given, after each.
         save_on_train_epoch_end: Save when the epoch ends, as opposed to when validation ends.
         verbose: Report each ranking by `monitor`.
+
+    >>> from lightning.pytorch import Trainer
+    >>> every_100_steps = TemplateCheckpoint("runs/model.%.pt", every_n_train_steps=100, keep_last=2)
+    >>> best = TemplateCheckpoint("runs/best.%.pt", unit="epoch", monitor="val_top1", mode="max", save_top_k=1)
+    >>> trainer = Trainer(callbacks=[every_100_steps, best])
     """
 
     def __init__(

@@ -179,7 +179,12 @@ class _CIFARDataModule(FileDataModule):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class CIFAR10DataModule(_CIFARDataModule):
-    """CIFAR-10: 50,000 training and 10,000 test images of 32 x 32 pixels, augmented by crop and flip."""
+    """CIFAR-10: 50,000 training and 10,000 test images of 32 x 32 pixels, augmented by crop and flip.
+
+    >>> data = CIFAR10DataModule("data", classes=["cat", "dog"])
+    >>> data.dims, data.class_names
+    ((3, 32, 32), ['cat', 'dog'])
+    """
 
     facts = CIFAR10
     _format = _Format((*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"), ("labels",), CIFAR10.class_names or ())
@@ -191,6 +196,10 @@ class CIFAR100DataModule(_CIFARDataModule):
 
     Args:
         coarse: Label the images by the 20 superclasses.
+
+    >>> data = CIFAR100DataModule("data", coarse=True)
+    >>> data.dims, data.num_classes
+    ((3, 32, 32), 20)
     """
 
     coarse: bool = False

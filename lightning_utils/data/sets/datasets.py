@@ -23,6 +23,11 @@ class DatasetDataModule(PhotoDataModule):
         test: The test set. By default it is held out of `train`.
         class_names: A name for each label. By default the dataset's own, or the sorted labels.
         data_dir: The folder that relative paths start from.
+
+    >>> from torchvision.datasets import FakeData
+    >>> data = DatasetDataModule(FakeData(100, (3, 20, 30), num_classes=2), image_size=16)
+    >>> data.dims, len(data.dataset_train), len(data.dataset_val), len(data.dataset_test)
+    ((3, 16, 16), 72, 8, 20)
     """
 
     train: Any = None

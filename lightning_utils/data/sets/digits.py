@@ -17,6 +17,10 @@ class DigitsDataModule(ImageDataModule):
     Args:
         batch_size: Images in a batch, on each rank.
         test_split: The fraction or the count to hold out for testing.
+
+    >>> images, labels = next(iter(DigitsDataModule().train_dataloader()))
+    >>> images.shape, labels.shape
+    (torch.Size([32, 1, 8, 8]), torch.Size([32]))
     """
 
     batch_size: int = 32

@@ -54,6 +54,9 @@ class ETH80DataModule(FileDataModule):
         test_split: The fraction or the count to hold out for testing.
         split_by: "object" keeps all views of an object in one split. "image" splits at random, which
             tests on objects that were trained on.
+
+    >>> ETH80DataModule("data", image_size=32, grayscale=True).dims
+    (1, 32, 32)
     """
 
     batch_size: int = 128

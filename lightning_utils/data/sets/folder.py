@@ -23,6 +23,9 @@ class ImageFolderDataModule(PhotoDataModule):
     Args:
         data_dir: The folder, or its archive.
         image_size: The side, or the height and width. An image is resized until it covers that, and its centre kept.
+
+    >>> ImageFolderDataModule("photos", image_size=(24, 32)).dims
+    (3, 24, 32)
     """
 
     image_size: Size = field()

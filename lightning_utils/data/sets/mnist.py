@@ -59,7 +59,12 @@ def _read_idx(files: Files, name: str, item: tuple[int, ...]) -> np.ndarray:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class MNISTDataModule(FileDataModule):
-    """MNIST: 60,000 training and 10,000 test digits of 28 x 28 grey pixels."""
+    """MNIST: 60,000 training and 10,000 test digits of 28 x 28 grey pixels.
+
+    >>> data = MNISTDataModule("data", classes=[3, 5, 8], train_size=30)
+    >>> data.dims, data.class_counts("train").tolist()
+    ((1, 28, 28), [10, 10, 10])
+    """
 
     facts = Facts(
         "MNIST",

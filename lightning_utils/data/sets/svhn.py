@@ -56,6 +56,10 @@ class SVHNDataModule(FileDataModule):
 
     Args:
         extra: Add the 531,131 extra images to the training set.
+
+    >>> data = SVHNDataModule("data")
+    >>> data.dims, data.num_classes
+    ((3, 32, 32), 10)
     """
 
     extra: bool = False

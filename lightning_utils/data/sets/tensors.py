@@ -27,6 +27,11 @@ class TensorDataModule(ImageDataModule):
         class_names: A name for each label.
         test_split: The fraction or the count to hold out for testing, if there are no `test_images`.
         data_dir: Not used.
+
+    >>> import torch
+    >>> data = TensorDataModule(torch.rand(50, 28, 28), ["yes", "no"] * 25)
+    >>> data.dims, data.class_names
+    ((1, 28, 28), ['no', 'yes'])
     """
 
     images: Any

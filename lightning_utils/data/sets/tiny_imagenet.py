@@ -45,6 +45,10 @@ class TinyImageNetDataModule(FileDataModule):
 
     Args:
         batch_size: Images in a batch, on each rank.
+
+    >>> data = TinyImageNetDataModule("data", classes=[0, 1])
+    >>> data.dims, data.num_classes
+    ((3, 64, 64), 2)
     """
 
     batch_size: int = 128

@@ -22,6 +22,8 @@ class Samples:
             of the names of image files, or of single images.
         labels: Integers from 0, or class names.
         objects: For each image, the object or person that it shows. Each is then kept within one split.
+
+    >>> samples = Samples(["1.png", "2.png", "3.png"], ["cat", "cat", "dog"], objects=["Tom", "Tom", "Rex"])
     """
 
     images: Any
@@ -45,6 +47,8 @@ class Contents:
         class_names: A name for each label, if the `Facts` have none. By default the sorted labels.
         class_ids: Other names by which `classes` may choose, such as WordNet ids.
         files: Where the files that are named lie. By default the names are paths, which start from `data_dir`.
+
+    >>> contents = Contents(train=Samples(["a.png", "b.png"], [0, 1]), test=Samples(["c.png"], [1]))
     """
 
     train: Any = None

@@ -51,6 +51,9 @@ class Files:
 
     Attributes:
         root: The folder or the archive.
+
+    >>> def labels_in(files):  # as `FileDataModule.read_files` gets them
+    ...     return files.read(files.named("labels.txt")).decode().split()
     """
 
     def __init__(self, root: Path) -> None:

@@ -20,6 +20,9 @@ class Cutout(PixelTransform):
 
     Args:
         size: The side of the square, in pixels. The paper takes 16 for CIFAR-10 and 8 for CIFAR-100.
+
+    >>> from lightning_utils import DigitsDataModule
+    >>> data = DigitsDataModule(augment=[Cutout(3)])
     """
 
     def __init__(self, size: int) -> None:
