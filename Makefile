@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := --config examples/configs/demo.yaml
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint docs gpu
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/lightning-utils fit $(DEMO)
 	$(BIN)/lightning-utils test $(DEMO) --ckpt_path last
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
@@ -17,6 +17,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 gpu: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/gpu.py

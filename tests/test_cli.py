@@ -36,6 +36,7 @@ RECIPES = [
     "svhn pgd pgd_svhn",
     "cifar10 fast_fgsm",
     "cifar10 trades",
+    "cifar10_binary",
     "mnist_trades",
     "mnist_012",
     "mnist_binary",

@@ -39,7 +39,9 @@ def blocks(text, language):
 @pytest.fixture(autouse=True)
 def _tiny_data(monkeypatch):
     formats.write("data", {**formats.mnist(), **formats.cifar10()})
+    shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setattr(sys, "argv", ["pytest"])
+    monkeypatch.syspath_prepend(Path.cwd())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
@@ -47,18 +49,20 @@ def test_a_page(page):
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "page"}
     calls = re.findall(r"^\| [^|]+ \| `([^|]+)` \|[^|]*\|$", text, re.MULTILINE) if "scripts" in page.name else []
     assert len(calls) > 20 or "scripts" not in page.name
+    for name, content in re.findall(
+        r"^```(?:yaml|python)\n# (\S+\.(?:yaml|py))\n(.*?)^```", text, re.DOTALL | re.MULTILINE
+    ):
+        Path(name).write_text(content)
     for code in [*blocks(text, "python")[:1], *calls, *blocks(text, "python")[1:]]:
         exec(code, namespace)
     if "photos.yaml" in text:
         write_what_fine_tuning_needs()
-    for name, config in re.findall(r"^```yaml\n# (\S+\.yaml)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        Path(name).write_text(config)
     for command, *words in map(shlex.split, "".join(blocks(text, "bash")).splitlines()):
         if command in COMMANDS:
             COMMANDS[command](words)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        linked = (page.parent / (target or page.name)).read_text(encoding="utf-8")
-        assert not anchor or f"#-{anchor}\n" in linked.lower().replace(" ", "-")
+        linked = (page.parent / (target or page.name)).read_bytes()
+        assert not anchor or f"#-{anchor}\n" in linked.decode().lower().replace(" ", "-").replace("`", "")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)

@@ -262,6 +262,7 @@ class Scores(Callback):
         self.losses.append(trainer.callback_metrics["val_loss"].item())
 
 
+@pytest.mark.filterwarnings("ignore:.*the training loader has no `state_dict`")
 @pytest.mark.parametrize("restart", [None, 10, 15])
 def test_before_start_all_is_float_and_is_not_kept_as_the_best(restart):
     class Plateau(Stranger):

@@ -3,6 +3,7 @@ import re
 from functools import partial
 
 import pytest
+import scipy.fft
 import torch
 from torch import nn
 from torch.nn import functional
@@ -13,6 +14,7 @@ from lightning_utils.binary import binary_layers
 from lightning_utils.checkpoints import load_weights
 from lightning_utils.models import (
     BinaryResNet,
+    CompactNet,
     ConvNet,
     NormalizeByChannelMeanStd,
     PreActResNet,
@@ -23,7 +25,9 @@ from lightning_utils.models import (
 from tests.helpers import assert_identical, snapshot
 
 
-@pytest.mark.parametrize("build", [ConvNet, PreActResNet, partial(WideResNet, 10, 1), partial(XNORNet, width=8)])
+@pytest.mark.parametrize(
+    "build", [CompactNet, ConvNet, PreActResNet, partial(WideResNet, 10, 1), partial(XNORNet, width=8)]
+)
 @pytest.mark.parametrize(("channels", "size"), [(1, 8), (1, 28), (3, 32), (3, 64)])
 def test_one_interface(build, channels, size):
     net = build(num_classes=7, in_channels=channels)
@@ -45,6 +49,13 @@ def test_one_interface(build, channels, size):
 def test_parameter_counts(build, counts):
     with torch.device("meta"):
         assert tuple(sum(p.numel() for p in build(num_classes=n).parameters()) for n in (10, 100, 200)) == counts
+
+
+def test_the_fixed_filters_of_compactnet_are_a_cosine_transform():
+    patch = torch.rand(3, 2, 2)
+    ours = (CompactNet().whitening.filters * patch).sum((1, 2, 3))
+    expected = torch.from_numpy(scipy.fft.dctn(patch.numpy()) / 8).flatten()
+    torch.testing.assert_close(ours, torch.cat([expected, -expected]))
 
 
 def by_the_paper(state, x, blocks, projection, norm, head, raw=False):
