@@ -13,7 +13,7 @@ from lightning_utils.binary.progress import FollowsProgress
 class Quantizer(FollowsProgress):
     """A rule that turns a layer's real weights into the ones that it computes with. To write one, define `forward`.
 
-    Each selected layer gets a copy of its own. `weight` always comes as (filters, inputs, *kernel), whatever the
+    Each selected layer gets a copy of its own. `weight` always comes as `(filters, inputs, *kernel)`, whatever the
     layer's own layout. The optimizer of the layer trains the copy's parameters. They and its buffers are saved with
     the real weights, so keep in them all that a resumed run needs. `training` follows the layer's.
 
