@@ -74,6 +74,14 @@ def samples() -> Path:
 
 
 @pytest.fixture(scope="session")
+def whole_cifar10() -> Path:
+    """The folder of all of CIFAR-10."""
+    if not (folder := os.environ.get("LIGHTNING_UTILS_CIFAR10")):
+        pytest.skip("set LIGHTNING_UTILS_CIFAR10 to a folder that holds all of CIFAR-10")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def cache(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """Where the real datasets are decoded to."""
     return tmp_path_factory.mktemp("cache")

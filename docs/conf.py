@@ -8,7 +8,6 @@ html_theme, html_title, html_show_copyright = "furo", f"{project} {version}", Fa
 html_static_path, html_css_files = ["style.css"], ["style.css"]
 
 myst_heading_anchors = 3  # so that a link to a heading is written as it is for GitHub
-smartquotes = False  # which would turn the "--" of a flag into a dash
 
 default_role = "literal"  # so that backticks mean in a docstring what they mean in Markdown
 autodoc_default_options = {"members": True}
@@ -17,4 +16,4 @@ autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"
 napoleon_use_ivar = True
-add_module_names, toc_object_entries_show_parents = False, "hide"
+toc_object_entries_show_parents = "hide"

@@ -26,7 +26,7 @@ from lightning_utils.data import (
 )
 from lightning_utils.metrics import ConfusionPrecision, ConfusionRecall, TopKAccuracy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AdversarialEvaluation",

@@ -48,3 +48,10 @@ def test_cnv_on_cifar_10(samples, cache):
     assert list(fast.popcount_report.values()).count("popcount") == 8
     assert torch.equal(scores := fast(x), net(x))
     assert (scores.argmax(1) == labels).float().mean() > 0.75
+
+
+def test_cnv_on_all_of_cifar_10(samples, whole_cifar10, cache):
+    net = loaded(cnv(), samples / "weights/finn-cnv-cifar10.safetensors")
+    batches = lu.CIFAR10DataModule(whole_cifar10, cache_dir=cache).test_dataloader()
+    fast = accelerated(net, torch.rand(2, 3, 32, 32))
+    assert sum((fast(2 * images - 1).argmax(1) == labels).sum() for images, labels in batches) == 7920
