@@ -89,15 +89,17 @@ class Distillation(Objective):
 
     def __call__(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         with torch.no_grad():
-            taught = as_logits(scores_of(self._teacher_for(model, images)(images)))
-        scores = _widened(model(images))
-        if taught.shape != scores.shape:
+            teacher_scores = as_logits(scores_of(self._teacher_for(model, images)(images)))
+        scores = _in_full_precision(model(images))
+        if teacher_scores.shape != scores.shape:
             raise ValueError(
-                f"The teacher gives scores of shape {tuple(taught.shape)}, and the student {tuple(scores.shape)}. "
-                "Both must have the data's classes."
+                f"The teacher gives scores of shape {tuple(teacher_scores.shape)}, and the student "
+                f"{tuple(scores.shape)}. Both must have the data's classes."
             )
-        heat = self.temperature
-        loss = heat**2 * functional.cross_entropy(scores / heat, (taught / heat).softmax(1))
+        temperature = self.temperature
+        loss = temperature**2 * functional.cross_entropy(
+            scores / temperature, (teacher_scores / temperature).softmax(1)
+        )
         if not self.label_weight:
             return loss
         return (1 - self.label_weight) * loss + self.label_weight * functional.cross_entropy(scores, labels)
@@ -155,14 +157,18 @@ class TRADES(Objective):
 
     def __call__(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
         with attack_mode(model), torch.no_grad():
-            probabilities = _widened(model(images)).softmax(1)
-        # The cross-entropy with those differs from the divergence by a constant.
+            probabilities = _in_full_precision(model(images)).softmax(1)
+        # The attack raises the cross-entropy with these probabilities, which is the divergence plus a constant.
         attacked = run_attack(self.attack, model, images, probabilities)
-        clean, moved = _widened(model(images)).log_softmax(1), _widened(model(attacked)).log_softmax(1)
+        clean, moved = (
+            _in_full_precision(model(images)).log_softmax(1),
+            _in_full_precision(model(attacked)).log_softmax(1),
+        )
         divergence = functional.kl_div(moved, clean, reduction="batchmean", log_target=True)
         return functional.cross_entropy(clean, labels) + self.beta * divergence
 
 
-def _widened(output: object) -> Tensor:
+def _in_full_precision(output: object) -> Tensor:
+    """The scores in a model's output, in float32 at least."""
     scores = scores_of(output)
     return scores.to(torch.promote_types(scores.dtype, torch.float32))

@@ -12,15 +12,16 @@ from torch import Tensor
 
 from lightning_utils._arguments import number_or_fraction
 from lightning_utils._requirements import import_extra
-from lightning_utils.attacks.base import Attack, check_reach
+from lightning_utils.attacks.base import Attack, check_reach, per_image
 from lightning_utils.attacks.loss import hard_labels, rescaled_cross_entropy
 from lightning_utils.attacks.masking import Logits, check_masking, gradient_of, is_masked
 
-# What advertorch's attacks need so as to attack, by their class or one of its bases.
+# The attacks that cannot run here, each with the reason.
 _REFUSED = {
     "FastFeatureAttack": "it needs a guide image for each, and is given only labels",
     "ChooseBestAttack": "it needs attacks that are tied to one model. Run an AdversarialEvaluation for each",
 }
+# A name in one of these sets stands for that class of advertorch and its subclasses.
 _ASCEND_CROSS_ENTROPY = {"PGDAttack", "MomentumIterativeAttack", "GradientSignAttack", "GradientAttack"}
 _ALWAYS_TARGETED = {"LBFGSAttack", "JacobianSaliencyMapAttack"}  # they move an image towards the label that they get
 _GRADIENT_FREE = {"SinglePixelAttack", "LocalSearchAttack", "LinfSPSAAttack"}
@@ -34,7 +35,7 @@ def _zero_gradients(tensors: Tensor | Iterable[Tensor]) -> None:
 
 
 def import_attacks() -> ModuleType:
-    """Import `advertorch.attacks`, lending torch a function that it has dropped for the import alone."""
+    """Import `advertorch.attacks`. It imports `zero_gradients`, which torch has dropped, so that is added meanwhile."""
     gradcheck = vars(importlib.import_module("torch.autograd.gradcheck"))
     lent = gradcheck.setdefault("zero_gradients", _zero_gradients) is _zero_gradients
     try:
@@ -93,14 +94,14 @@ class AdvertorchAttack(Attack):
         if (step := bound.arguments.get("eps_iter", bound.arguments.get("lr"))) is not None:
             check_reach(bound.arguments["nb_iter"], step, bound.arguments["eps"])
 
-    def _is_among(self, names: set[str]) -> bool:
+    def _derives_from(self, names: set[str]) -> bool:
         attacks = import_attacks()
         return issubclass(getattr(attacks, self.name), tuple(getattr(attacks, name) for name in names))
 
     @property
     def needs_gradients(self) -> bool:  # type: ignore[override]
         """Whether the attack follows the model's gradient."""
-        return not self._is_among(_GRADIENT_FREE)
+        return not self._derives_from(_GRADIENT_FREE)
 
     def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
         logits, labels, options = Logits(model), hard_labels(labels), dict(self.options)
@@ -108,14 +109,14 @@ class AdvertorchAttack(Attack):
             clean = logits(images)
         if self._needs_classes:
             options["num_classes"] = clean.shape[1]
-        if self._is_among(_ASCEND_CROSS_ENTROPY):
+        if self._derives_from(_ASCEND_CROSS_ENTROPY):
             options["loss_fn"] = options.get("loss_fn") or rescaled_cross_entropy
-        attack, given = getattr(import_attacks(), self.name)(logits, **options), labels
-        if self._is_among(_ALWAYS_TARGETED):
-            attack.targeted, given = True, clean.scatter(1, labels[:, None], -torch.inf).argmax(1)
-        attacked = attack.perturb(images.clone(), given).detach()
+        attack, given_labels = getattr(import_attacks(), self.name)(logits, **options), labels
+        if self._derives_from(_ALWAYS_TARGETED):
+            attack.targeted, given_labels = True, clean.scatter(1, labels[:, None], -torch.inf).argmax(1)
+        attacked = attack.perturb(images.clone(), given_labels).detach()
         failed = self._failures(attack, images, attacked)
-        attacked = torch.where(failed.view(-1, *[1] * (images.ndim - 1)), images, attacked)
+        attacked = torch.where(per_image(failed, images), images, attacked)
         logits.check()
         if self.needs_gradients:
             final = logits(point := attacked.clone().requires_grad_())
@@ -123,13 +124,15 @@ class AdvertorchAttack(Attack):
         return attacked
 
     def _failures(self, attack: Any, images: Tensor, attacked: Tensor) -> Tensor:
-        """For each image, whether what has come back does not count as an attack on it."""
+        """For each image, whether the attack's result is invalid, so that the clean image must take its place."""
         if attacked.isnan().any():
             raise ValueError(
                 f"advertorch's {self.name} returned NaN, as its momentum attack in L2 does where a pixel has no "
                 "gradient. Use PGD or AutoAttack."
             )
-        if self._is_among({"FABAttack"}) and "eps" in self.options:  # which to advertorch is no bound
+        # advertorch's FAB may return images beyond its `eps`.
+        if self._derives_from({"FABAttack"}) and "eps" in self.options:
             return (attacked - images).flatten(1).norm(_NORMS[attack.norm], 1) > attack.eps
+        # Its spatial attack returns a black image where it finds no adversarial one.
         is_black = ~attacked.flatten(1).any(1)
-        return is_black & self._is_among({"SpatialTransformAttack"})
+        return is_black & self._derives_from({"SpatialTransformAttack"})

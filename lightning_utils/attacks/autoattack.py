@@ -21,7 +21,7 @@ _FEWEST_CLASSES = {"apgd-ce": 2, "apgd-dlr": 3, "apgd-t": 4, "fab": 2, "fab-t": 
 class AutoAttack(Attack):
     """The ensemble of Croce and Hein (2020), which has no step to tune (the `autoattack` extra).
 
-    Each attack takes the images that the earlier ones left right. An image that withstands all comes back unchanged.
+    Each attack takes the images that withstood the earlier ones. An image that withstands all comes back unchanged.
 
     Args:
         eps: The budget, for pixels in [0, 1], as a number or as text such as "8/255".
@@ -45,7 +45,7 @@ class AutoAttack(Attack):
 
     @property
     def needs_gradients(self) -> bool:  # type: ignore[override]
-        """Whether Square, which needs none, has been left out."""
+        """Whether all the chosen attacks follow gradients. Square is the one that does not."""
         return "square" not in self.attacks
 
     def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
@@ -56,14 +56,15 @@ class AutoAttack(Attack):
         suite = import_extra("pyautoattack", "autoattack").AutoAttack(
             logits, eps=self.eps, norm=self.norm.capitalize(), seed=seed, device=images.device, version="standard"
         )
-        suite.attacks_to_run = self._possible(classes)
+        suite.attacks_to_run = self._attacks_for(classes)
         for targeted in (suite.apgd_targeted, suite.fab):
             targeted.n_target_classes = min(targeted.n_target_classes, classes - 1)
         with seeded(seed, images.device):  # the suite seeds torch's own generator
             attacked, _ = suite.run_standard_evaluation(images.float(), hard_labels(labels), batch_size=len(images))
         return attacked.to(images.dtype)
 
-    def _possible(self, classes: int) -> list[str]:
+    def _attacks_for(self, classes: int) -> list[str]:
+        """Those of the chosen attacks that can run with so many classes. A warning names the others."""
         possible = [name for name in self.attacks if classes >= _FEWEST_CLASSES[name]]
         if not possible:
             raise ValueError(f'{self.attacks} cannot run with {classes} classes. Choose "apgd-ce", "fab" or "square".')

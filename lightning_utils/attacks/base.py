@@ -110,6 +110,11 @@ def check_reach(steps: int, step_size: float, eps: float) -> None:
         )
 
 
+def per_image(values: Tensor, images: Tensor) -> Tensor:
+    """One value for each image, in a shape that broadcasts against `images`."""
+    return values.view(-1, *[1] * (images.ndim - 1))
+
+
 def _verify_pixels(low: float, high: float) -> None:
     if not (low >= 0 and high <= 1):
         raise ValueError(
@@ -119,8 +124,9 @@ def _verify_pixels(low: float, high: float) -> None:
 
 
 def run_attack(attack: Callable, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    """Run any attack, ours or a stranger's, and leave `model` and the batch exactly as they were."""
-    is_harmless = vars(type(attack)).get("_leaves_the_model_alone", False)  # which a subclass need not
+    """Run any attack, ours or another library's, and leave `model` and the batch exactly as they were."""
+    # The flag is read from the class itself, since a subclass may change the model where its base does not.
+    is_harmless = vars(type(attack)).get("_leaves_the_model_alone", False)
     with attack_mode(model, snapshot=not is_harmless), _returning_scores(model):
         attacked = attack(model, images.detach().clone(), labels.clone())
     if not isinstance(attacked, Tensor) or attacked.shape != images.shape:
@@ -131,8 +137,8 @@ def run_attack(attack: Callable, model: nn.Module, images: Tensor, labels: Tenso
 
 @contextmanager
 def _returning_scores(model: nn.Module) -> Iterator[None]:
-    """Other people's attacks expect a tensor, and no mapping or tuple."""
-    if isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+    """Make `model` return its scores alone, since other libraries' attacks take no mapping or tuple."""
+    if isinstance(model, torch.jit.ScriptModule):  # a scripted module takes no hooks
         yield
         return
     with model.register_forward_hook(lambda _, __, output: scores_of(output)):

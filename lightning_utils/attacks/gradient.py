@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_utils._arguments import number_or_fraction, real_number, whole_number
-from lightning_utils.attacks.base import Attack, check_budget, check_reach
+from lightning_utils.attacks.base import Attack, check_budget, check_reach, per_image
 from lightning_utils.attacks.loss import hard_labels, rescaled_cross_entropy
 from lightning_utils.attacks.masking import Logits, check_masking, gradient_of, is_masked
 
@@ -37,7 +37,7 @@ class PGD(Attack):
     0.1
     """
 
-    start_noise: float | None = None  # also for an attack that 0.1 pickled
+    start_noise: float | None = None  # a class attribute, since an attack that release 0.1 pickled lacks it
     _leaves_the_model_alone = True
 
     def __init__(
@@ -69,17 +69,18 @@ class PGD(Attack):
         logits.check()
         if self.restarts == 1:
             return worst
-        fooled, loss = _harm(logits, worst, labels)
+        fooled, loss = _fooled_and_loss(logits, worst, labels)
         for _ in range(self.restarts - 1):
             candidate = self._ascend(logits, images, labels)
-            now_fooled, now_loss = _harm(logits, candidate, labels)
+            now_fooled, now_loss = _fooled_and_loss(logits, candidate, labels)
             # A wrong prediction outranks a higher loss with the right one.
             worse = (now_fooled & ~fooled) | ((now_fooled == fooled) & (now_loss > loss))
-            worst = torch.where(_per_image(worse, images), candidate, worst)
+            worst = torch.where(per_image(worse, images), candidate, worst)
             fooled, loss = fooled | now_fooled, torch.where(worse, now_loss, loss)
         return worst
 
     def _ascend(self, model: Logits, images: Tensor, labels: Tensor) -> Tensor:
+        """Run the steps once, from a new start, and return the attacked images."""
         clean = images.to(torch.promote_types(images.dtype, torch.float32))
         delta, masked = self._start(clean), clean.new_zeros(len(clean), dtype=torch.bool)
         for _ in range(self.steps):
@@ -87,7 +88,7 @@ class PGD(Attack):
             gradient = gradient_of(rescaled_cross_entropy(logits, labels), point).to(clean.dtype)
             masked |= is_masked(gradient)
             gradient.nan_to_num_(0.0, 1.0, -1.0)
-            direction = gradient.sign_() if self.norm == "linf" else _unit(gradient)
+            direction = gradient.sign_() if self.norm == "linf" else _unit_vectors(gradient)
             delta = self._project(delta.add_(direction, alpha=self.step_size), clean)
         if self.eps:
             check_masking(masked, logits, labels)
@@ -104,13 +105,14 @@ class PGD(Attack):
         if self.norm == "linf":
             return self._project(torch.empty_like(clean).uniform_(-self.eps, self.eps), clean)
         radius = self.eps * clean.new_empty(len(clean)).uniform_() ** (1 / clean[0].numel())
-        return self._project(_unit(torch.randn_like(clean)) * _per_image(radius, clean), clean)
+        return self._project(_unit_vectors(torch.randn_like(clean)) * per_image(radius, clean), clean)
 
     def _project(self, delta: Tensor, clean: Tensor) -> Tensor:
+        """Shrink the perturbation `delta`, in place, until it is within the budget and the image within [0, 1]."""
         if self.norm == "linf":
             return delta.clamp_(-self.eps, self.eps).add_(clean).clamp_(0, 1).sub_(clean)
         delta = delta.add_(clean).clamp_(0, 1).sub_(clean)
-        return delta.mul_((self.eps / _length(delta)).clamp_(max=1))
+        return delta.mul_((self.eps / _l2_norms(delta)).clamp_(max=1))
 
 
 class FGSM(PGD):
@@ -151,19 +153,17 @@ def weakened(attack: Callable, fraction: float) -> Callable:
     return lambda model, images, labels: images.lerp(attack(model, images.clone(), labels).to(images), fraction)
 
 
-def _per_image(values: Tensor, images: Tensor) -> Tensor:
-    return values.view(-1, *[1] * (images.ndim - 1))
+def _l2_norms(batch: Tensor) -> Tensor:
+    """The L2 norm of each image. It is never 0, so that it can be divided by."""
+    return per_image(batch.flatten(1).norm(dim=1), batch).clamp_(min=torch.finfo(batch.dtype).tiny)
 
 
-def _length(batch: Tensor) -> Tensor:
-    return _per_image(batch.flatten(1).norm(dim=1), batch).clamp_(min=torch.finfo(batch.dtype).tiny)
-
-
-def _unit(batch: Tensor) -> Tensor:
-    return batch / _length(batch)
+def _unit_vectors(batch: Tensor) -> Tensor:
+    return batch / _l2_norms(batch)
 
 
 @torch.no_grad()
-def _harm(model: Logits, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _fooled_and_loss(model: Logits, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """For each image, whether the model gets it wrong, and its cross-entropy."""
     logits = model(images)
     return logits.argmax(1) != hard_labels(labels), functional.cross_entropy(logits, labels, reduction="none")

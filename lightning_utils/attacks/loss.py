@@ -19,9 +19,9 @@ def rescaled_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     scores = logits.detach().requires_grad_()
     (slope,) = torch.autograd.grad(functional.cross_entropy(scores, labels, reduction="sum"), scores)
     true = hard_labels(labels)[:, None]
-    own = slope.abs().amax(1, keepdim=True) if labels.is_floating_point() else slope.gather(1, true)
+    size = slope.abs().amax(1, keepdim=True) if labels.is_floating_point() else slope.gather(1, true)
     # Where the true class has probability 1 to rounding, the exact direction is the softmax over its rivals.
     limit = scores.detach().scatter(1, true, -torch.inf).softmax(1).scatter_(1, true, -1.0)
-    # A power of two rounds nothing, but Apple's GPU has no `frexp`.
-    scaled = slope.ldexp(-own.frexp().exponent) if own.is_cpu else slope / own.abs()
-    return (logits * torch.where(own == 0, limit, scaled)).sum()
+    # Scaling by a power of two adds no rounding error. That is done on the CPU alone, as Apple's GPU has no `frexp`.
+    scaled = slope.ldexp(-size.frexp().exponent) if size.is_cpu else slope / size.abs()
+    return (logits * torch.where(size == 0, limit, scaled)).sum()

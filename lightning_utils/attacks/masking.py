@@ -32,7 +32,7 @@ class Logits:
 
 
 def verify_no_softmax(always_probabilities: float, _: float) -> None:
-    """For `check_range`."""
+    """Warn if the scores were always probabilities. `check_range` passes the lowest and the highest of those flags."""
     if always_probabilities:
         warnings.warn(
             "The model ends in a softmax, which hides the gradient wherever it is confident, so an attack overstates "
@@ -72,7 +72,7 @@ def _verify_gradients(_: float, any_is_masked: float) -> None:
 
 
 def warn_of_binary_activations(model: nn.Module) -> None:
-    """Their gradients are stand-ins, which need not lead to the worst case."""
+    """Warn if `model` has binary activations, whose surrogate gradients need not lead to the worst case."""
     if any(isinstance(module, BinaryActivation) for module in model.modules()):
         warnings.warn(
             "The network has binary activations, whose gradients are only stand-ins, so an attack that follows them "
