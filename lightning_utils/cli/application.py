@@ -28,7 +28,7 @@ from lightning_utils.data.preparation import Preparation
 
 
 class Application(LightningCLI):
-    """Unlike its base, it does nothing until `run`."""
+    """A `LightningCLI` that waits for `run`, whereas Lightning's own runs as soon as it is made."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self.words = list(words)
@@ -44,7 +44,7 @@ class Application(LightningCLI):
                 save_config_callback=KeepConfigs,
                 seed_everything_default=42,
                 auto_configure_optimizers=False,
-                args=self.words if from_python else None,  # processes of DDP start from the command line again
+                args=self.words if from_python else None,  # with None, DDP's processes parse `sys.argv` again
                 parser_class=Parser,
                 parser_kwargs={
                     "prog": "lightning-utils",
@@ -75,7 +75,11 @@ class Application(LightningCLI):
         return self.config[self.config.subcommand]
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        """Next, Lightning reads the model's options from `ckpt_path`: unchecked, and always under `weights_only`."""
+        """Parse, and hide `ckpt_path` from Lightning if it would fail to read the model's options from that file.
+
+        Lightning reads them right after this, always under `weights_only`. So the file is checked here, and one that
+        needs more than `weights_only` allows is hidden until `before_instantiate_classes`.
+        """
         super().parse_arguments(parser, args)
         self._ckpt_path = path = self._options.ckpt_path
         if not (path and os.path.isfile(path)):
@@ -94,11 +98,11 @@ class Application(LightningCLI):
         if self.subcommand == "fit" or options.weights is None:
             return
         if options.ckpt_path is not None:  # an evaluation scores one file: the one that is named later
-            if all(getattr(self.given.last_of(key), "is_typed", False) for key in ("weights", "ckpt_path")):
+            if self.given.is_typed("weights") and self.given.is_typed("ckpt_path"):
                 raise ValueError("`--weights` and `--ckpt_path` both name the file to score. Pass one of them.")
-            is_last = getattr(self.given.last_of("weights", "ckpt_path"), "key", None) == "weights"
-            options["ckpt_path" if is_last else "weights"] = None
-        if options.weights is not None and not getattr(self.given.last_of("weights"), "is_typed", False):
+            are_weights_last = getattr(self.given.last_of("weights", "ckpt_path"), "key", None) == "weights"
+            options["ckpt_path" if are_weights_last else "weights"] = None
+        if options.weights is not None and not self.given.is_typed("weights"):
             rank_zero_warn(
                 f"{options.weights} is scored, since a config names it as `weights`. In the config of a `fit`, those "
                 "are the weights that it started from: pass `--ckpt_path` for those that it ended with."
@@ -118,7 +122,7 @@ class Application(LightningCLI):
         self.config = self.config.clone()
         model = self._options.model
         if self.subcommand != "fit" and "objective" in supply.options_of(model):
-            supply.options_of(model).objective = None  # its teacher may be large, or gone
+            supply.options_of(model).objective = None  # only training needs it, and its teacher may be large or gone
         supply.fill(model, self.datamodule, self.given, self._statistics)
         self.model = parser.instantiate(_without(self._options, "trainer")).model
 
@@ -126,18 +130,19 @@ class Application(LightningCLI):
         return WeightsFile.read(path, self._options.weights_only is not False)
 
     def find_images(self, preparation: Preparation) -> Sequence[Any]:
-        """Those that take the place of the test split."""
+        """The images to predict on in place of the test split: the files that `--images` names."""
         return predict.image_files(self._options.images, preparation)
 
     def _new_images(self) -> LightningDataModule:
         options = self._options
         if not (options.weights or options.ckpt_path):
             raise ValueError("`--images` needs a trained network: pass `--ckpt_path` or `--weights`.")
-        file = self.file or self._read(predict.a_file_of_the_run(self.trainer, options.ckpt_path))
+        file = self.file or self._read(predict.any_checkpoint_of_the_run(self.trainer, options.ckpt_path))
         cache = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         return predict.new_images(self.find_images, file, self.datamodule, cache)
 
     def _statistics(self) -> tuple[list[float], list[float]]:
+        """The data's mean and std, or placeholders if there are no training images and a file will supply them."""
         data = self.datamodule
         will_be_loaded = weights.has_normalization(self.file) if self.file else self._options.ckpt_path
         if self.subcommand != "fit" and will_be_loaded and not data.num_samples:
@@ -146,7 +151,7 @@ class Application(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         ckpt_path, is_fit, model = self._options.ckpt_path, self.subcommand == "fit", self.model
-        supply.check_fit(model, self.datamodule)
+        supply.check_model_suits_data(model, self.datamodule)
         if self.file:
             weights.load_into(model, self.file, to_train=is_fit, is_mean_given="model.mean" in self.given)
         for logger in self.trainer.loggers if ckpt_path and self.trainer.is_global_zero else ():
@@ -155,8 +160,10 @@ class Application(LightningCLI):
         if is_fit:
             return
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        if self.file or ckpt_path:
-            callbacks.append(weights.CompareData(self.file) if self.file else weights.RequireCheckpoint())
+        if self.file:
+            callbacks.append(weights.CompareData(self.file))
+        elif ckpt_path:
+            callbacks.append(weights.RequireCheckpoint())
         else:
             rank_zero_warn("There is no `--ckpt_path` and no `--weights`, so the network is evaluated as it was made.")
         if self.subcommand == "predict":
@@ -170,11 +177,12 @@ def _predict_step(model: LightningModule, batch: Any, batch_idx: int = 0, datalo
 
 
 def _instantiate_data(section: Namespace | None) -> LightningDataModule | None:
-    """By a parser of its own, in which nothing is linked to it."""
+    """Build the DataModule by a parser of its own, which lacks the links from the data to the model."""
     parser = LightningArgumentParser(exit_on_error=False)
     parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
     return parser.instantiate(Namespace(data=section)).data
 
 
 def _without(options: Namespace, *sections: str) -> Namespace:
+    """A copy of `options` without `sections`, and with no data, which is built apart."""
     return Namespace({**{key: x for key, x in vars(options).items() if key not in sections}, "data": None})

@@ -23,15 +23,19 @@ def main(args: Sequence[str] | None = None) -> None:
     if "" not in sys.path:
         sys.path.append("")  # so that a config can name a class in a file in the current folder, as under `python -m`
     with warnings.catch_warnings():
-        # Workers would only slow whole-batch loaders down. The other two are Lightning's own to fix.
+        # Lightning advises more workers, which would only slow whole-batch loaders down.
         warnings.filterwarnings("ignore", ".*does not have many workers")
+        # These are about what Lightning itself calls, which the user cannot change.
         warnings.filterwarnings("ignore", ".*LeafSpec")
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"lightning\.")
-        application = Application(words)
+        application, is_export = Application(words), words[:1] == ["export"]
         try:
-            export.main(words[1:]) if words[:1] == ["export"] else application.run(from_python=args is not None)
+            if is_export:
+                export.main(words[1:])
+            else:
+                application.run(from_python=args is not None)
         except Exception as error:
-            is_raised = args is not None and words[:1] != ["export"]
+            is_raised = args is not None and not is_export
             if is_raised or os.environ.get(_SHOW_TRACEBACK) or is_a_fault_in_training(error, application.steps_taken):
                 raise
             print(summary(error, _SHOW_TRACEBACK), file=sys.stderr)

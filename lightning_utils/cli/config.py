@@ -21,20 +21,20 @@ class KeepConfigs(SaveConfigCallback):
         *earlier, path = numbered_paths(folder, "config" if stage == "fit" else f"config.{stage.lower()}", ".yaml")
         self.config_filename = os.path.basename(path)
         if stage == "fit" and self.config.ckpt_path != "last":
-            # Or `test --config` would score the file that this run started from.
+            # The saved config omits `ckpt_path`, or `test --config` would score the file that this run started from.
             self.config = self.config.clone()
             self.config.ckpt_path = None
         super().setup(trainer, pl_module, stage)
         if trainer.is_global_zero and earlier:
             filesystem = fsspec.core.url_to_fs(folder)[0]
-            if twin := next((x for x in earlier if filesystem.cat_file(x) == filesystem.cat_file(path)), None):
+            if identical := next((x for x in earlier if filesystem.cat_file(x) == filesystem.cat_file(path)), None):
                 filesystem.rm_file(path)
-            if stage == "fit" and twin != earlier[0]:
-                rank_zero_warn(f"{earlier[0]} is not this run's config. That is {twin or path}.")
+            if stage == "fit" and identical != earlier[0]:
+                rank_zero_warn(f"{earlier[0]} is not this run's config. That is {identical or path}.")
 
 
 def keep_earlier_rows(logger: CSVLogger) -> None:
-    """The logger deletes its table as it starts, so it is given the rows of the earlier starts back at once."""
+    """Give `logger` the rows that earlier starts wrote to its `metrics.csv`, which it deletes as it starts."""
     filesystem, path = fsspec.core.url_to_fs(os.path.join(logger.log_dir, "metrics.csv"))
     if not filesystem.exists(path):
         return

@@ -12,46 +12,47 @@ import lightning_utils
 
 _MISTAKES = (ValueError, TypeError, OSError, ImportError, MisconfigurationException, pickle.UnpicklingError)
 _PACKAGE = Path(lightning_utils.__file__).parent
-_PARSER = (Path(jsonargparse.__file__).parent, Path(__file__).with_name("parser.py"))
+_PARSER_CODE = (Path(jsonargparse.__file__).parent, Path(__file__).with_name("parser.py"))
 _MOST_LINES, _MOST_CHARACTERS = 10, 700
 
 
 def is_a_fault_in_training(error: Exception, steps_taken: int) -> bool:
-    """Whether the traceback is worth more than brevity, since it may take hours to get it again."""
+    """Whether an unexpected error came after training began. Its traceback is shown, as a repeat may take hours."""
     return steps_taken > 0 and not isinstance(error, _MISTAKES)
 
 
-def summary(error: BaseException, switch: str) -> str:
+def summary(error: BaseException, traceback_variable: str) -> str:
     """The message, after the last places in the user's own files that it has passed through."""
-    frames = traceback.extract_tb((error := behind_the_parser(error)).__traceback__)
-    own = [frame for frame in frames if _is_users(frame.filename)][-3:]
+    frames = traceback.extract_tb((error := original_error(error)).__traceback__)
+    own = [frame for frame in frames if _is_users_file(frame.filename)][-3:]
     lines = [f"{frame.filename}, line {frame.lineno}: {frame.line}" for frame in own]
     if _origin(error).is_relative_to(_PACKAGE) and isinstance(error, _MISTAKES):
         return "\n".join([*lines, f"lightning-utils: error: {clipped(str(error))}"])
     notes = getattr(error, "__notes__", ())
     message = f"lightning-utils: {type(error).__name__}: {clipped(str(error))}"
-    return "\n".join([*lines, message, *notes, f"For the traceback, set {switch}=1."])
+    return "\n".join([*lines, message, *notes, f"For the traceback, set {traceback_variable}=1."])
 
 
-def behind_the_parser(error: BaseException) -> BaseException:
-    """The parser wraps an error once for each level of the config, and lists every type that it has tried."""
-    while error.__cause__ is not None and any(map(_origin(error).is_relative_to, _PARSER)):
+def original_error(error: BaseException) -> BaseException:
+    """The original error, which the parser has wrapped once for each level of the config."""
+    while error.__cause__ is not None and any(map(_origin(error).is_relative_to, _PARSER_CODE)):
         error = error.__cause__
     return error
 
 
 def _origin(error: BaseException) -> Path:
+    """The file in which `error` was raised."""
     return Path(traceback.extract_tb(error.__traceback__)[-1].filename if error.__traceback__ else "")
 
 
-def _is_users(filename: str) -> bool:
+def _is_users_file(filename: str) -> bool:
     path, libraries = Path(filename), (_PACKAGE, Path(sysconfig.get_path("stdlib")))
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return path.suffix == ".py" and path.is_file() and not is_installed and not any(map(path.is_relative_to, libraries))
 
 
 def clipped(message: str) -> str:
-    """At most a few lines, of at most a few sentences."""
+    """`message` without the ends of its long lines, and without its middle if it has many lines."""
     lines = [
         line if len(line) <= _MOST_CHARACTERS else f"{line[:_MOST_CHARACTERS]}..." for line in message.splitlines()
     ]

@@ -9,7 +9,7 @@ import fsspec
 from lightning_utils.binary.packing import pack_state
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.cli import onnx
-from lightning_utils.data import preparation
+from lightning_utils.data.preparation import KEY, Preparation
 
 _ABOUT_ONNX = "An ONNX file holds the network too, so describe that: with the run's `--config`, or `--model.net`."
 
@@ -40,14 +40,14 @@ def main(args: Sequence[str]) -> None:
         onnx.write(options.checkpoint, options.file, [*network, "--weights_only", options.weights_only])
         _print_sizes(source, options.file)
     else:
-        images = preparation.Preparation.among(source.rest)
-        report = pack_state(source.state, options.file, {preparation.KEY: images.stored()} if images else None)
+        preparation = Preparation.among(source.rest)
+        report = pack_state(source.state, options.file, {KEY: preparation.stored()} if preparation else None)
         _print_sizes(source, options.file)
         print(report)
 
 
 def _print_sizes(source: WeightsFile, path: str) -> None:
-    weights, packed = sum(tensor.nbytes for tensor in source.state.values()), os.path.getsize(os.path.expanduser(path))
+    weights, written = sum(tensor.nbytes for tensor in source.state.values()), os.path.getsize(os.path.expanduser(path))
     whole = fsspec.core.url_to_fs(source.path)[0].size(source.path)
     print(f"{source.path}: {whole:,} bytes, of which {weights:,} are the float state dict")
-    print(f"{path}: {packed:,} bytes, {weights / packed:.1f}x smaller than that state dict")
+    print(f"{path}: {written:,} bytes, {weights / written:.1f}x smaller than that state dict")

@@ -13,7 +13,8 @@ from torch import nn
 
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 _WRAPPERS = ("class_path", "init_args", "dict_kwargs")
-_WITH_PARTS = ("config", "model", "net", "objective", "teacher")  # whose value may be a mapping, or a file of one
+# The options whose value may be a mapping, or the name of a file that holds one.
+_SECTIONS = ("config", "model", "net", "objective", "teacher")
 NETWORKS = ("net", "teacher")
 
 
@@ -43,8 +44,13 @@ class Given:
         """The one among `keys` that comes last with a value."""
         return next((x for x in reversed(self.settings) if x.key in keys and x.value not in (None, "null")), None)
 
+    def is_typed(self, key: str) -> bool:
+        """Whether the last value of `key` comes from the command line, and not from a config."""
+        setting = self.last_of(key)
+        return setting is not None and setting.is_typed
+
     def declare_network_functions(self) -> None:
-        """The parser takes a function for a network only if it says that it returns one, which most do not."""
+        """Annotate each function that is given as a network as returning one, or the parser would refuse it."""
         for setting in self.settings:
             if setting.key.rpartition(".")[2] in NETWORKS and isinstance(setting.value, str) and "." in setting.value:
                 with suppress(ImportError, AttributeError, ValueError):
@@ -54,6 +60,7 @@ class Given:
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The name and the text of each option. `-c` and any abbreviation of `--config` are named "config"."""
     for word, following in zip(words, [*words[1:], ""], strict=False):
         if word == "-c" or word.startswith("--"):
             name, has_value, value = word.lstrip("-").partition("=")
@@ -61,7 +68,8 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _flattened(path: list[str], value: Any, folder: Path) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, str) and path[-1] in _WITH_PARTS:
+    """The dotted key and the value of each setting inside `value`. A file is looked for from `folder`."""
+    if isinstance(value, str) and path[-1] in _SECTIONS:
         with suppress(OSError, ValueError, yaml.YAMLError):
             if (file := folder / Path(value).expanduser()).is_file():
                 value, folder = yaml.safe_load(file.read_bytes()), file.parent

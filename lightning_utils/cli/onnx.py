@@ -18,16 +18,16 @@ class _ReadyToPredict(Application):
     """Builds the model as `predict --images` does, for one black image, and stops there."""
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
-        """The run's devices may be absent here, and none is needed."""
+        """Make no Trainer: none is needed, and the run's devices may be absent here."""
 
     def find_images(self, preparation: Preparation) -> Sequence[Tensor]:
         self.preparation = preparation
         return [torch.zeros(preparation.dims, dtype=torch.uint8)]
 
     def after_instantiate_classes(self) -> None:
-        supply.check_fit(self.model, self.datamodule)
+        supply.check_model_suits_data(self.model, self.datamodule)
         weights.load_into(self.model, self.file, to_train=False, is_mean_given="model.mean" in self.given)  # type: ignore[arg-type]
-        self.subcommand = None
+        self.subcommand = None  # Lightning then runs nothing
 
 
 def write(checkpoint: str, path: str, options: Sequence[str]) -> None:

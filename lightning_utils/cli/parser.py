@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from jsonargparse import ArgumentError
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_utils.cli.errors import behind_the_parser, clipped
+from lightning_utils.cli.errors import clipped, original_error
 
 
 class Parser(LightningArgumentParser):
@@ -19,9 +19,9 @@ class Parser(LightningArgumentParser):
         )
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if not self.exit_on_error:  # as for the options of a class, whose error is part of its owner's
+        if not self.exit_on_error:  # this parser is for a nested class, and the outer parser reports the error
             raise ArgumentError(None, message) from ex
-        if ex is not None and (cause := behind_the_parser(ex)) is not ex:
+        if ex is not None and (cause := original_error(ex)) is not ex:
             message = f"{message.splitlines()[0]} {cause}"
         self.exit(
             2,

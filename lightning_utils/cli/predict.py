@@ -41,8 +41,11 @@ class NewImages(ImageDataModule):
         return Contents(test=Samples(list(self.files), [0] * len(self.files)))
 
 
-def a_file_of_the_run(trainer: Trainer, ckpt_path: str | os.PathLike) -> str:
-    """Lightning chooses the "last" or "best" file only later, but all files of a run describe the same images."""
+def any_checkpoint_of_the_run(trainer: Trainer, ckpt_path: str | os.PathLike) -> str:
+    """A checkpoint to read the description of the images from, which is the same in all files of a run.
+
+    Lightning resolves "last" and "best" only later, so for those a file of a TemplateCheckpoint stands in.
+    """
     if (path := os.fspath(ckpt_path)) not in ("last", "best"):
         return state_file(path)
     savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, TemplateCheckpoint)]
@@ -54,7 +57,10 @@ def a_file_of_the_run(trainer: Trainer, ckpt_path: str | os.PathLike) -> str:
 def new_images(
     find: Callable[[Preparation], Sequence[Any]], weights: WeightsFile, configured: Any, cache_dir: str
 ) -> NewImages:
-    """What `find` returns, prepared as `weights` says. The `configured` DataModule lends what is code or speed."""
+    """A DataModule of the images that `find` returns, prepared as `weights` describes.
+
+    The `configured` DataModule supplies what a file does not hold: `test_transforms` and the batch size.
+    """
     preparation = Preparation.among(weights.rest) or _as_configured(weights, configured)
     transform = getattr(configured, "test_transforms", None) if preparation.test_transforms else None
     if printed(transform) != preparation.test_transforms:
@@ -75,6 +81,7 @@ def new_images(
 
 
 def _as_configured(weights: WeightsFile, data: Any) -> Preparation:
+    """The preparation of the config's DataModule, for a file that does not describe its own."""
     states = (each for each in weights.rest.values() if isinstance(each, Mapping) and each.get("trained_on"))
     names = next((state["trained_on"]["class_names"] for state in states), None)
     lacking = (
@@ -117,7 +124,7 @@ def _image_files(path: Path) -> list[str]:
 
 
 class WritePredictions(BasePredictionWriter):
-    """Write each image's class to a table in the run's folder or, if the module returns no scores, all that it does."""
+    """Write each image's class to a CSV file in the run's folder. Outputs that are no scores go to a `.pt` file."""
 
     def __init__(self, data: Any) -> None:
         super().__init__("epoch")
@@ -155,6 +162,7 @@ class WritePredictions(BasePredictionWriter):
 
 
 def _scores_in(batches: list[Any]) -> Tensor | None:
+    """The scores of all batches as one tensor, or None if the module has returned something else."""
     try:
         scores = [scores_of(batch) for batch in batches]
     except TypeError:

@@ -21,12 +21,12 @@ _STATISTICS = ("mean", "std")
 _INSIDE_THE_MODEL = ("net", "objective.init_args.teacher")
 
 
-def _plain(key: str) -> str:
+def _without_init_args(key: str) -> str:
     return key.replace(".init_args", "")
 
 
 def _is_classifier(section: Namespace) -> bool:
-    return inspect.isclass(kind := _maker(section)) and issubclass(kind, ImageClassifier)
+    return inspect.isclass(kind := _class_or_function(section)) and issubclass(kind, ImageClassifier)
 
 
 def options_of(section: Namespace) -> Namespace:
@@ -40,19 +40,20 @@ def declare(parser: LightningArgumentParser, given: Given) -> None:
     """Mark what the data will supply, so that it is neither asked of the user nor saved in the config."""
     model = "model.init_args" if "model" in given else "model"
     targets = [f"{model}.{name}" for name in (_SIZES if "model" in given else _SIZES[:1])]
-    if "model" not in given or _is_one_of_ours(given):
+    if "model" not in given or _names_a_classifier(given):
         targets += [f"{model}.{name}" for name in _STATISTICS]
     targets += [f"{model}.{network}.init_args.{name}" for network in _INSIDE_THE_MODEL for name in _SIZES]
     for target in targets:
-        if _plain(target) not in given:  # the link itself does nothing, since `fill` has the data to itself
+        if _without_init_args(target) not in given:  # the link only marks the option, and `fill` sets it
             parser.link_arguments(f"data.{target.rpartition('.')[2]}", target, apply_on="instantiate")
 
 
-def _is_one_of_ours(given: Given) -> bool:
+def _names_a_classifier(given: Given) -> bool:
+    """Whether `--model` names ImageClassifier or a subclass of it."""
     name = str(getattr(given.last_of("model"), "value", ""))
     try:
         return name == "ImageClassifier" or _is_classifier(Namespace(class_path=name))
-    except (ImportError, AttributeError, ValueError):  # the parser will say so
+    except (ImportError, AttributeError, ValueError):  # the parser will report the bad name
         return False
 
 
@@ -61,7 +62,7 @@ def fill(model: Namespace, data: Any, given: Given, statistics: Callable[[], tup
     options = options_of(model)
     sizes = _Sizes(data, options)
     for key, section in _sections("model", model):
-        taken = _arguments_of(make := _maker(section))
+        taken = _arguments_of(make := _class_or_function(section))
         for name in _SIZES:
             if f"{key}.{name}" in given or name not in taken or not (value := sizes.get(name)):
                 continue
@@ -71,7 +72,7 @@ def fill(model: Namespace, data: Any, given: Given, statistics: Callable[[], tup
                 section.dict_kwargs = {**section.get("dict_kwargs", {}), name: value}
     if not _is_classifier(model):
         return
-    taken = _arguments_of(_maker(model))
+    taken = _arguments_of(_class_or_function(model))
     if "num_classes" in taken and options.get("num_classes") is None:
         raise ValueError(f"{type(data).__name__} has no `num_classes`. Give it with `--model.num_classes`.")
     if "mean" in taken and "model.mean" not in given and isinstance(data, ImageDataModule):
@@ -117,11 +118,11 @@ def _arguments_of(make: Callable) -> set[str]:
     return names | ({"num_classes", "in_chans"} if make.__module__.startswith("timm.") else {"num_classes"})
 
 
-def _maker(section: Namespace) -> Callable:
+def _class_or_function(section: Namespace) -> Callable:
     return pkgutil.resolve_name(section.class_path) if "class_path" in section else ImageClassifier
 
 
-def check_fit(model: LightningModule, data: Any) -> None:
+def check_model_suits_data(model: LightningModule, data: Any) -> None:
     """Raise unless the classifier takes the data's images, and gives a score for each of its classes."""
     if not isinstance(model, ImageClassifier):
         return

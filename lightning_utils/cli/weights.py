@@ -18,7 +18,7 @@ def has_normalization(file: WeightsFile) -> bool:
 
 
 def load_into(model: LightningModule, file: WeightsFile, *, to_train: bool, is_mean_given: bool) -> None:
-    """For training, take the real weights where there are any, and leave a head of another size as it is."""
+    """Load `file` into `model`. With `to_train`, real weights are preferred, and a head of another size is left out."""
     if is_overridden("configure_model", model):
         model.configure_model()
     target: nn.Module = model
