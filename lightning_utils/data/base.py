@@ -39,9 +39,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STATE = Format("The checkpoint's DataModule state", [lambda old: {**old, "preparation": None}])
-# The options that decide what a run trains on, beside those of the dataset's own class.
-_NOTED = ("classes", "fold", "normalize", "seed", "stratified", "test_split", "train_size", "val_size", "val_split")
-_ABOUT_READING = ("data_dir", "cache_dir", "download", "val_split")
+# The options that decide what a run trains on. A checkpoint notes them, together with those that a subclass adds.
+_NOTED_OPTIONS = (
+    "classes",
+    "fold",
+    "normalize",
+    "seed",
+    "stratified",
+    "test_split",
+    "train_size",
+    "val_size",
+    "val_split",
+)
+# The options that decide which files are read, so that a change of one loads the images again.
+_READING_OPTIONS = ("data_dir", "cache_dir", "download", "val_split")
 
 
 @dataclass(eq=False, repr=False)
@@ -129,7 +140,7 @@ class ImageDataModule(LightningDataModule):
         super().__init__()
         self._run_seed: int | None = None
         self._trained_on: Provenance | None = None
-        self._preparation: dict[str, Any] | None = None  # as it is stored
+        self._preparation: dict[str, Any] | None = None  # a Preparation, in its stored form
         self._labels: dict[str, Any] = {}  # of each split, with the user's edits
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
@@ -156,7 +167,7 @@ class ImageDataModule(LightningDataModule):
         """The images, and what the user should know of them."""
         return load(self.read(), self.facts, self._cache)
 
-    def _is_at_hand(self) -> bool:
+    def _needs_no_download(self) -> bool:
         """Whether the images can be had without a download."""
         return True
 
@@ -181,6 +192,7 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def _classes(self) -> list[int]:
+        """The dataset's own label for each class in use."""
         if self.facts.class_names is not None:
             return resolve_classes(self.classes, self.facts.class_names)
         return resolve_classes(self.classes, self._store.index.class_names, self._store.index.class_ids)
@@ -196,7 +208,7 @@ class ImageDataModule(LightningDataModule):
         """The number of labels."""
         if self.classes is not None:
             return len(self.classes)
-        if self.facts.num_classes is not None and not self._is_at_hand():
+        if self.facts.num_classes is not None and not self._needs_no_download():
             return self.facts.num_classes
         return len(self._classes)
 
@@ -242,7 +254,8 @@ class ImageDataModule(LightningDataModule):
 
     @cached_property
     def _rows(self) -> dict[str, np.ndarray]:
-        check_options(self)  # again, since one may have been assigned
+        """For each split, its rows in the store."""
+        check_options(self)  # an option may have been assigned since `__post_init__`
         index, is_given = self._store.index, self.test_split != type(self).test_split
         if is_given and self.test_split and (len(index.own_rows()["test"]) or self.test_indices is not None):
             rank_zero_warn(f"`test_split={self.test_split}` holds nothing out, since the test images are given.")
@@ -296,7 +309,7 @@ class ImageDataModule(LightningDataModule):
 
     def __repr__(self) -> str:
         try:
-            sizes = [f"{split}={len(self._rows[split])}" for split in SPLITS] if self._is_at_hand() else None
+            sizes = [f"{split}={len(self._rows[split])}" for split in SPLITS] if self._needs_no_download() else None
             details = ", ".join([*sizes, f"num_classes={self.num_classes}"]) if sizes else "not downloaded"
         except (OSError, ValueError, ImportError, NotImplementedError) as error:
             details = f"unusable: {error}"
@@ -311,8 +324,10 @@ class ImageDataModule(LightningDataModule):
             refuse_mixed_imports(self, value)
         super().__setattr__(name, value)
         if name in self.__dataclass_fields__ and name not in ("batch_size", "num_workers"):
-            is_about_reading = name in _ABOUT_READING or name not in ImageDataModule.__dataclass_fields__
-            for derived in ["_store"] * is_about_reading + ["_classes", "_rows", "_statistics", "_serving"]:
+            # Forget the cached properties that depend on the option. A subclass's own may change what is read.
+            if name in _READING_OPTIONS or name not in ImageDataModule.__dataclass_fields__:
+                vars(self).pop("_store", None)
+            for derived in ("_classes", "_rows", "_statistics", "_serving"):
                 vars(self).pop(derived, None)
 
     def __iter__(self) -> NoReturn:
@@ -353,9 +368,12 @@ class ImageDataModule(LightningDataModule):
 
     def _noted_options(self) -> dict[str, Any]:
         own = {name: value for name, value in self._own_options().items() if is_setting(value)}
-        return {name: plain(value) for name, value in ({name: getattr(self, name) for name in _NOTED} | own).items()}
+        return {
+            name: plain(value) for name, value in ({name: getattr(self, name) for name in _NOTED_OPTIONS} | own).items()
+        }
 
     def _compare_with(self, earlier: Provenance) -> None:
+        """Warn if a score on this data would mislead for a checkpoint that was trained on the `earlier` data."""
         remedy, self._trained_on = earlier.remedy(self._noted_options()), earlier
         if (trainer := self._running_trainer) is None:
             conflicts = ["A checkpoint does not restore a DataModule's options."] if remedy else []

@@ -17,7 +17,7 @@ from lightning_utils.data.sources.contents import Contents
 from lightning_utils.data.sources.download import download
 from lightning_utils.data.sources.files import Files, digest
 from lightning_utils.data.sources.load import decode
-from lightning_utils.data.sources.locate import Incomplete, goes_by, locate
+from lightning_utils.data.sources.locate import Incomplete, is_named_after, locate
 from lightning_utils.data.sources.store import Index, Store
 
 
@@ -48,7 +48,7 @@ class FileDataModule(ImageDataModule):
         if loose := [name for name in downloads if not is_archive(name)]:
             return loose if set(loose) <= set(names) else None
         # Any other folder may be the one to download into, and hold other datasets.
-        is_ours = not downloads or goes_by(folder.name, self.facts)
+        is_ours = not downloads or is_named_after(folder.name, self.facts)
         return [name for name in names if not is_archive(name)] if is_ours else None
 
     def read_files(self, files: Files) -> Contents:
@@ -65,7 +65,7 @@ class FileDataModule(ImageDataModule):
             return locate(self._cache.folder, self.facts, self.recognise)
         return found
 
-    def _is_at_hand(self) -> bool:
+    def _needs_no_download(self) -> bool:
         try:
             return "_store" in vars(self) or not self.facts.downloads or self._locate() is not None
         except Incomplete as error:
@@ -109,15 +109,17 @@ class FileDataModule(ImageDataModule):
             if is_setting(value) or isinstance(value, Path | list | tuple | dict)
         }
         key = str(files.root), sorted(options.items())
-        signature = digest((files.signature(), replace(facts, augmentation=()), list(self._methods())))
+        signature = digest((files.signature(), replace(facts, augmentation=()), list(self._code_of_methods())))
         pixels, about = self._cache.get(facts.name, key, signature, lambda: self._decoded(files))
         fields = about["index"]
         objects = None if fields["objects"] is None else np.array(fields["objects"])
         index = Index(**{**fields, "labels": np.array(fields["labels"], np.int64), "objects": objects})
-        return Store(index, pixels), about["notices"] + self._unofficial(files.root, index, about["unofficial"])
+        return Store(index, pixels), about["notices"] + self._notices_if_unofficial(
+            files.root, index, about["unofficial"]
+        )
 
-    def _methods(self) -> Iterator[object]:
-        """The code of the subclass, so that an edit of its reader does not meet the images of the earlier one."""
+    def _code_of_methods(self) -> Iterator[object]:
+        """The code of the subclass's methods, for the cache's signature: an edited reader must read the files again."""
         for kind in type(self).__mro__[: type(self).__mro__.index(FileDataModule)]:
             for name, method in vars(kind).items():
                 if inspect.isfunction(method) and not name.startswith("__"):
@@ -133,13 +135,13 @@ class FileDataModule(ImageDataModule):
         ]
         return decoded
 
-    def _unofficial(self, root: Path, index: Index, changed: list[str]) -> list[str]:
+    def _notices_if_unofficial(self, root: Path, index: Index, changed: list[str]) -> list[str]:
         facts, counts = self.facts, (index.num_train, len(index.own_rows()["test"]))
         differs = f" The checksum of {', '.join(changed)} differs." if changed else ""
         if facts.rarest_class is not None and facts.rarest_class != np.bincount(index.labels[: counts[0]]).min():
             differs += " Its class counts differ."
         if facts.official_counts is None or (counts == facts.official_counts and not differs):
-            return [f"{root} is not the official {facts.name}.{differs}"] * bool(differs)
+            return [f"{root} is not the official {facts.name}.{differs}"] if differs else []
         return [
             f"{root} is not the official {facts.name}: it has {_describe(counts)}, and the official one "
             f"{_describe(facts.official_counts)}.{differs} It is used as it is, so results may not be "
@@ -148,15 +150,15 @@ class FileDataModule(ImageDataModule):
 
 
 def _instructions(code: CodeType) -> list[object]:
-    constants = (
-        _instructions(each)
-        if isinstance(each, CodeType)
-        else sorted(map(repr, each))
-        if isinstance(each, frozenset)
-        else each
-        for each in code.co_consts
-    )
-    return [code.co_code, code.co_names, *constants]
+    """What `code` does, without its file name and line numbers."""
+    return [code.co_code, code.co_names, *map(_same_in_every_process, code.co_consts)]
+
+
+def _same_in_every_process(value: object) -> object:
+    """`value` in a form whose text has no address in it, and does not depend on the order of a set."""
+    if isinstance(value, CodeType):
+        return _instructions(value)
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 def _describe(counts: tuple[int, int]) -> str:

@@ -19,7 +19,7 @@ SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 def check_options(module: Any) -> None:
-    """Raise for all that is wrong whatever the files hold."""
+    """Raise for every mistake in the options that can be told without reading a file."""
     _check_splits(module)
     _check_transforms(module)
     if isinstance(module.classes, str | int):
@@ -42,7 +42,7 @@ def _check_splits(module: Any) -> None:
             whole_number(f"{split}_size", size)
     if (fold := module.fold) is not None:
         is_pair = np.shape(fold) == (2,) and all(isinstance(number, numbers.Integral) for number in fold)
-        if not (is_pair and 0 <= fold[0] < fold[1] > 1):
+        if not (is_pair and 0 <= fold[0] < fold[1] and fold[1] > 1):
             raise ValueError(f"`fold` must be `(k, n)`, for fold k of n, with k from 0 to n - 1. Got {fold!r}.")
     for one, other in (
         ("fold", "val_split"),
@@ -103,7 +103,7 @@ def is_setting(value: object) -> bool:
 
 
 class GivenClassNames:
-    """A field that is set to all the names, and reads as the names of the classes in use."""
+    """The `class_names` field: it is assigned the names of all classes, and returns those of the classes in use."""
 
     def __get__(self, module: Any, owner: type) -> Any:
         return None if module is None else [module._store.index.class_names[label] for label in module._classes]

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_utils._devices import to_device
 
 Statistics = tuple[Sequence[float], Sequence[float]]  # each channel's mean, and its standard deviation
+NOISY_UNIT_RANGE = -0.4, 1.4  # [0, 1], with room for noise; a normalized image goes beyond
 
 
 def to_float(pixels: Tensor) -> Tensor:
@@ -16,7 +17,7 @@ def to_float(pixels: Tensor) -> Tensor:
     if pixels.dtype != torch.uint8:
         return pixels.to(torch.float32)
     if not pixels.is_cpu:
-        # By a tensor, since CUDA turns a division by a number into a multiplication, which rounds otherwise.
+        # The divisor is a tensor, since CUDA turns a division by a number into a product, which rounds differently.
         return pixels.to(torch.float32).div_(pixels.new_full((), 255))
     # NumPy converts and divides in one pass over the result, where torch takes two.
     return torch.from_numpy(np.divide(pixels.numpy(), np.float32(255)))

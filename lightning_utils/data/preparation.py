@@ -50,7 +50,7 @@ class Preparation:
 
     @classmethod
     def among(cls, stored: Mapping[str, Any]) -> "Preparation | None":
-        """The one in a checkpoint, where it lies under the name of the DataModule's class, or in a packed file."""
+        """Find the preparation in a checkpoint, where it is in the DataModule's state, or in a packed file's notes."""
         holders = [stored, *(value for value in stored.values() if isinstance(value, Mapping))]
         if (found := next((each[KEY] for each in holders if isinstance(each.get(KEY), Mapping)), None)) is None:
             return None
@@ -61,7 +61,7 @@ class Preparation:
         return FORMAT.stamp(vars(self))
 
     def facts(self) -> Facts:
-        """Those of a dataset whose images are prepared in this way."""
+        """The Facts of a dataset whose images are prepared in this way."""
         mean, std = map(tuple, self.normalization) if self.normalization else (None, None)
         decoding: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in self.decoding.items()}
         channels, height, width = self.dims

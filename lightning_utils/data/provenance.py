@@ -19,7 +19,7 @@ class Provenance:
     class_names: list[str]
     normalized: bool
     labels: str  # a digest of all the dataset's labels, which tells whether its rows are still the same images
-    trained: Tensor  # one bit for each row
+    trained: Tensor  # one bit for each row, which is set if the run trained on it
 
     @classmethod
     def of(cls, module: Any, options: dict[str, Any], labels: np.ndarray, train_rows: np.ndarray) -> "Provenance":
@@ -29,7 +29,7 @@ class Provenance:
         return cls(options, names, bool(module.is_normalized), digest, torch.tensor(np.packbits(trained)))
 
     def after(self, earlier: "Provenance") -> "Provenance":
-        """This run, as the continuation of an earlier one."""
+        """This provenance for a run that continues the `earlier` one, whose rows count as trained on too."""
         return replace(self, trained=self.trained | earlier.trained.cpu()) if self.labels == earlier.labels else self
 
     def remedy(self, options: Mapping[str, Any]) -> str:

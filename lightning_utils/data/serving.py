@@ -47,7 +47,7 @@ class Serving:
         self._are_compared = False
 
     def split(self, name: Split) -> ImageSplit:
-        """The same object at each call."""
+        """The split of that name, which is the same object at each call."""
         if name not in SPLITS:
             raise ValueError(f"`split` must be one of {SPLITS}, got {name!r}.")
         if name not in self._splits:
@@ -76,6 +76,7 @@ class Serving:
         return Pipeline.of(transforms, self.store.images[split.rows[0]], len(self.classes), self.module.dims[1:])
 
     def _labels(self, name: Split) -> Tensor:
+        """The labels of a split, renumbered by `classes`, with the user's edits if the split has not changed."""
         renumbered = np.zeros(len(self.store.index.class_names), np.int64)
         renumbered[self.classes] = np.arange(len(self.classes))
         original = np.stack([self.rows[name], renumbered[self.store.index.labels[self.rows[name]]]])
@@ -101,7 +102,7 @@ class Serving:
         return split
 
     def for_loader(self, name: Split) -> ImageSplit:
-        """The same, if it also agrees with the other splits."""
+        """The `checked` split. The first call also warns if the splits' images differ in range or shape."""
         split = self.checked(name)
         if self.module.is_normalized and not split.statistics:
             raise ValueError(

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from lightning_utils.data.loading.dataset import ImageSplit, sample_batch
+from lightning_utils.data.pixels import NOISY_UNIT_RANGE
 
-_SAMPLES = 32
-_UNIT_RANGE = -0.4, 1.4  # [0, 1], with room for noise; a normalized image goes beyond
-_MOST_NOISE = 0.12  # the share of pixels that erased boxes of noise put outside that range
-_LARGEST_RATIO = 8
+_SAMPLES = 32  # images of each split
+_MOST_NOISE = 0.12  # the largest share of pixels that RandomErasing's noise puts outside NOISY_UNIT_RANGE
+_LARGEST_RATIO = 8  # between the widths of two ranges that count as alike
 
 
 def disagreements(splits: Mapping[str, ImageSplit], *, compare_shapes: bool) -> Iterator[str]:
@@ -42,10 +42,10 @@ def _range(split: ImageSplit, images: Tensor) -> tuple[float, float]:
         mean, std = (torch.as_tensor(values).view(-1, 1, 1) for values in split.statistics)
         images = images * std + mean
     is_scaled = images.max() > _LARGEST_RATIO  # beyond any noise, however few pixels are bright
-    outside = ((images < _UNIT_RANGE[0]) | (images > _UNIT_RANGE[1])).float().mean()
+    outside = ((images < NOISY_UNIT_RANGE[0]) | (images > NOISY_UNIT_RANGE[1])).float().mean()
     low, high = (images if is_scaled or outside > _MOST_NOISE else images.clamp(0, 1)).aminmax()
     return low.item(), high.item()
 
 
 def _is_unit(low: float, high: float) -> bool:
-    return _UNIT_RANGE[0] <= low and high <= _UNIT_RANGE[1]
+    return NOISY_UNIT_RANGE[0] <= low and high <= NOISY_UNIT_RANGE[1]

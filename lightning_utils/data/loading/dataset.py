@@ -14,7 +14,7 @@ from torchvision.transforms import functional
 
 from lightning_utils._batches import CropBatch
 from lightning_utils._devices import to_device
-from lightning_utils.data.pixels import Statistics, normalize_, to_bytes, to_float
+from lightning_utils.data.pixels import NOISY_UNIT_RANGE, Statistics, normalize_, to_bytes, to_float
 from lightning_utils.data.sources.store import Store
 from lightning_utils.data.transforms.inspection import find_normalization
 from lightning_utils.data.transforms.per_image import borrowed_generators, seed_generators
@@ -105,7 +105,8 @@ class ImageSplit(Dataset):
         images = to_float(images)
         if self.normalization is None:
             return images
-        if self.transform is not None and images.numel() and (images.amin() < -0.4 or images.amax() > 1.4):
+        low, high = NOISY_UNIT_RANGE
+        if self.transform is not None and images.numel() and (images.amin() < low or images.amax() > high):
             warnings.warn(
                 "`normalize=True` expects images in [0, 1], but your transform leaves that range. "
                 "If it normalizes them itself, they are now normalized twice: pass `normalize=False`.",
@@ -134,6 +135,7 @@ class BatchedSplit(ImageSplit):
         self._draws: tuple[list[int], np.ndarray] | None = None
 
     def _draws_for(self, indices: np.ndarray) -> np.ndarray:
+        """The uniform numbers that decide the augmentation of each of `indices` in this epoch."""
         key = self.seed_and_epoch.tolist()
         if self._draws is None or self._draws[0] != key:
             self._draws = key, np.random.RandomState([*key, 1]).random_sample((len(self), DRAWS))

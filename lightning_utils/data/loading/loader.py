@@ -23,22 +23,22 @@ class TrainLoader(DataLoader):
     """A DataLoader that goes on in mid-epoch where a resumed run left off, also with other batches or ranks."""
 
     trainer: Trainer | None = None
-    _fresh = True
+    _is_first_pass = True  # whether no pass has been asked for yet
     _position = (0, 0)  # the epoch, and the batches handed out in it
     _offset = 0  # the images served in that epoch, beyond what those batches would hold at the present size
-    _is_resumed = False
+    _is_resumed = False  # whether a state has been loaded since the last pass began
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Lightning calls `iter` before it has restored its position, so nothing may start until `next`.
-        fresh, self._fresh = self._fresh, False
-        return self._batches(fresh)
+        is_first_pass, self._is_first_pass = self._is_first_pass, False
+        return self._batches(is_first_pass)
 
     @property
-    def _images_each(self) -> int:
+    def _global_batch_size(self) -> int:
         """The images that all ranks together take for a batch."""
         return (self.batch_size or 1) * getattr(self.sampler, "num_replicas", 1)
 
-    def _batches(self, fresh: bool) -> Iterator[Any]:
+    def _batches(self, is_first_pass: bool) -> Iterator[Any]:
         sampler, epoch, done = self.sampler, 0, 0
         if isinstance(sampler, EpochSampler):
             trainer = self._driving_trainer()
@@ -46,12 +46,15 @@ class TrainLoader(DataLoader):
                 sampler.set_epoch(trainer.current_epoch)
             epoch = sampler.begin()
             is_resumed, self._is_resumed = self._is_resumed and epoch == self._position[0], False
-            if trainer is not None and fresh:
+            if trainer is not None and is_first_pass:
                 done = batches_done(trainer)
             elif trainer is None and is_resumed:
                 done = self._position[1]
-            self._offset *= epoch == self._position[0]
-            sampler.skip = done * self._images_each + self._offset * (is_resumed and (fresh or trainer is None))
+            if epoch != self._position[0]:
+                self._offset = 0
+            sampler.skip = done * self._global_batch_size
+            if is_resumed and (is_first_pass or trainer is None):
+                sampler.skip += self._offset
         batches: Iterator[Any]
         if self.num_workers or self.pin_memory or self.batch_sampler is None:
             batches = super().__iter__()
@@ -62,6 +65,7 @@ class TrainLoader(DataLoader):
             yield batch
 
     def _driving_trainer(self) -> Trainer | None:
+        """The Trainer, if it is training on this very loader."""
         trainer = self.trainer
         if trainer is None or not trainer.training or trainer.train_dataloader is None:
             return None
@@ -69,7 +73,7 @@ class TrainLoader(DataLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is. Its position has `images_each * batches + offset` images behind it."""
-        place = {"position": list(self._position), "images_each": self._images_each, "offset": self._offset}
+        place = {"position": list(self._position), "images_each": self._global_batch_size, "offset": self._offset}
         return STATE.stamp({"seed": getattr(self.sampler, "run_seed", None), **place})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -79,18 +83,18 @@ class TrainLoader(DataLoader):
         if not isinstance(sampler, EpochSampler):
             return
         sampler.run_seed, (epoch, done) = state["seed"], state["position"]
-        if trainer is not None:  # which knows better, since a batch may be handed out and not trained on
-            done = batches_done(trainer) * (epoch == trainer.current_epoch)
-        served = done and done * (state["images_each"] or self._images_each) + state["offset"]
-        if done and state["images_each"] not in (None, self._images_each):
-            # Count so many as done that the epoch's last batch is the one with its last images.
+        if trainer is not None:  # its count is the true one, since a batch may be handed out and not trained on
+            done = batches_done(trainer) if epoch == trainer.current_epoch else 0
+        served = done and done * (state["images_each"] or self._global_batch_size) + state["offset"]
+        if done and state["images_each"] not in (None, self._global_batch_size):
+            # The batch size has changed. Count as done all batches but those that the remaining images fill.
             remaining = (math.floor if self.drop_last else math.ceil)(
                 sampler.share_after(served) / (self.batch_size or 1)
             )
             done = len(self) - remaining
             if trainer is not None:
                 set_batches_done(trainer, done)
-        self._position, self._offset, self._is_resumed = (epoch, done), served - done * self._images_each, True
+        self._position, self._offset, self._is_resumed = (epoch, done), served - done * self._global_batch_size, True
 
 
 @dataclass
@@ -144,5 +148,5 @@ class Loaders:
             "collate_fn": already_batched,
             "num_workers": self.num_workers,
             "persistent_workers": self.num_workers > 0,
-            "generator": torch.Generator(),  # or each pass would draw from the global one
+            "generator": torch.Generator(),  # without it, each pass would draw from the global one
         }

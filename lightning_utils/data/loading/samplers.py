@@ -26,11 +26,11 @@ class EpochSampler(Sampler[int]):
         self.split, self.shuffle, self.drop_last, self.run_seed = dataset, shuffle, drop_last, seed
         self.epoch = 0
         self.skip = 0  # the images that all ranks together have served, to leave out of the next pass
-        self._advance = False
+        self._is_epoch_served = False  # if so, the next pass is a new epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. Without this, each pass is the epoch after the one before."""
-        self.epoch, self._advance = epoch, False
+        self.epoch, self._is_epoch_served = epoch, False
 
     def begin(self) -> int:
         """Settle the seed and the epoch of the next pass, and return the epoch."""
@@ -38,7 +38,7 @@ class EpochSampler(Sampler[int]):
             # Ranks must agree on the order, and without a Trainer nothing can be broadcast.
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             self.run_seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if distributed else draw_seed()
-        self.set_epoch(self.epoch + self._advance)
+        self.set_epoch(self.epoch + self._is_epoch_served)
         return self.epoch
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ class EpochSampler(Sampler[int]):
         self.split.seed_and_epoch.copy_(torch.tensor(key))
         order = np.random.RandomState([*key, 0]).permutation(count) if self.shuffle else np.arange(count)
         # Ranks must take equally many steps, so a few images repeat, as with DistributedSampler.
-        skip, self.skip, self._advance = self.skip, 0, True
+        skip, self.skip, self._is_epoch_served = self.skip, 0, True
         remaining = np.resize(order, skip + self.share_after(skip) * self.num_replicas)[skip:]
         return iter(remaining[self.rank :: self.num_replicas].tolist())
 

@@ -12,7 +12,7 @@ from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sets.cifar_pickle import read_pickle
 from lightning_utils.data.sources.contents import Contents, Samples, labels_of_file
 from lightning_utils.data.sources.files import Files, damaged, is_image, listing
-from lightning_utils.data.sources.locate import Incomplete, goes_by
+from lightning_utils.data.sources.locate import Incomplete, is_named_after
 from lightning_utils.data.transforms.usual import UsualAugmentation
 
 SUPERCLASSES = {
@@ -120,11 +120,11 @@ class _CIFARDataModule(FileDataModule):
             for name in listing(folder / splits.get("train", "train"))
             if (folder / splits["train"] / name).is_dir()
         ]
-        # Elsewhere, `train` may be any dataset's, so all its folders must have this one's class names.
+        # In a folder that is not named after the dataset, `train` may be another's, so its class names must match.
         known = [
             self._format.folder_label(name, numbered=False) is not None or name in SUPERCLASSES for name in classes
         ]
-        if classes and (all(known) or (goes_by(folder.name, self.facts) and folder.name.lower() != "cifar")):
+        if classes and (all(known) or (is_named_after(folder.name, self.facts) and folder.name.lower() != "cifar")):
             return list(splits.values())
         return None
 

@@ -39,7 +39,7 @@ def _view(path: str) -> tuple[int, int, str] | None:
 
 
 def _holds_views(path: Path) -> bool:
-    # A few folders tell, and the neighbour may be a dataset of millions of files.
+    # Only the first few folders are looked at, since `path` may be another dataset with millions of files.
     return any(_view(name) for _, _, names in itertools.islice(os.walk(path), 8) for name in names)
 
 

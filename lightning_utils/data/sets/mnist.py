@@ -16,7 +16,7 @@ from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sets.digits import DIGITS
 from lightning_utils.data.sources.contents import Contents, Samples, labels_of_file
 from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged, listing
-from lightning_utils.data.sources.locate import Incomplete, goes_by
+from lightning_utils.data.sources.locate import Incomplete, is_named_after
 
 CHECKSUMS = {
     "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
@@ -94,7 +94,7 @@ class MNISTDataModule(FileDataModule):
     def read_files(self, files: Files) -> Contents:
         # An archive may hold FashionMNIST or KMNIST too.
         def is_a_relative(folder: str) -> bool:
-            return "mnist" in folder.lower() and not goes_by(folder, self.facts)
+            return "mnist" in folder.lower() and not is_named_after(folder, self.facts)
 
         ours = [name for name in files.sizes if not any(map(is_a_relative, name.split("/")[:-1]))]
         found = _official_names(ours or files.sizes)

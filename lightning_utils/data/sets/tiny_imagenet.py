@@ -89,7 +89,7 @@ class TinyImageNetDataModule(FileDataModule):
                     flat.append((stem, name))
                 else:
                     raise ValueError(f"{files.where(name)} is in no class folder. Move it into one, or away.")
-        # Class folders outrank the annotations, which a reorganised copy often keeps, like the images themselves.
+        # A reorganised copy often keeps the unsorted images and their annotations too. The class folders then win.
         sorted_already = {stem for _, stem, _ in val}
         val += _val_classes(files, [(stem, name) for stem, name in flat if stem not in sorted_already])
         if not train or not val:

@@ -12,7 +12,7 @@ from pathlib import Path
 from stat import S_ISLNK
 from typing import IO, Any
 
-from lightning_utils.data.sources.files import HIDDEN, Files, damaged, is_image, is_litter, is_stray
+from lightning_utils.data.sources.files import HIDDEN, Files, damaged, is_hidden, is_image, is_left_by_a_tool
 
 Member = zipfile.ZipInfo | tarfile.TarInfo
 
@@ -65,8 +65,8 @@ class Archive(Files):
             for path, size, info, kind in _entries(archive):
                 parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
                 name = "/".join(parts)
-                if not parts or any(map(is_stray, parts)):
-                    if is_image(name) and not any(map(is_litter, parts)):
+                if not parts or any(map(is_hidden, parts)):
+                    if is_image(name) and not any(map(is_left_by_a_tool, parts)):
                         self.skip(name, HIDDEN)
                 elif kind == "folder":
                     self._folders.add(name)

@@ -37,5 +37,5 @@ def as_nchw(images: Any, name: str) -> Tensor:
 
 def _as_tensor(array: np.ndarray) -> Tensor:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # and is only read
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the tensor is only read
         return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())

@@ -37,7 +37,7 @@ class Decoded:
 
     shape: tuple[int, ...]
     blocks: Iterable[tuple[int, bytes]]  # runs of images, with the row at which each starts
-    about: dict[str, Any]  # what is kept beside them, as it is once `blocks` has been read
+    about: dict[str, Any]  # stored beside the pixels; it is complete only once `blocks` has been read
 
 
 def user_cache() -> Path:
@@ -56,7 +56,10 @@ class Cache:
 
     @property
     def folder(self) -> Path:
-        """Not the dataset's own folder, where other tools would take ours for a class, unless there is no other."""
+        """`cache_dir`, or else the user's cache folder, or the dataset's own if that cannot be written.
+
+        The dataset's folder comes last, since other tools may take what we put there for data.
+        """
         if self.cache_dir is not None or is_writable(user_cache()):
             return self.cache_dir or user_cache()
         return self._beside_the_data
@@ -130,8 +133,8 @@ def _open_edition(path: Path, signature: str) -> Cached | None:
             footer = json.loads(text)
             if (footer["version"], footer["signature"], math.prod(footer["shape"])) != (VERSION, signature, size):
                 return None
-            suspect = size <= ALWAYS_VERIFY_BYTES or os.fstat(file.fileno()).st_mtime != footer["time"]
-            if suspect and _checksum(file, size) != footer["checksum"]:
+            must_verify = size <= ALWAYS_VERIFY_BYTES or os.fstat(file.fileno()).st_mtime != footer["time"]
+            if must_verify and _checksum(file, size) != footer["checksum"]:
                 return None
     except (OSError, ValueError, KeyError):
         return None
@@ -141,7 +144,7 @@ def _open_edition(path: Path, signature: str) -> Cached | None:
 def _write(path: Path, signature: str, decoded: Decoded, title: str) -> None:
     """Write the cache whole or not at all. The caller holds its lock."""
     count, image_size = decoded.shape[0], math.prod(decoded.shape[1:])
-    stamp = int(time.time()) // 2 * 2 - 2  # a time that every filesystem can store, and no later write can have
+    stamp = int(time.time()) // 2 * 2 - 2  # an even second, which every filesystem can store, before any later write
     earlier, edition = _editions(path), path.with_stem(f"{path.stem}-{secrets.token_hex(4)}")
     with atomic_write(edition) as file, tqdm(total=count, desc=f"Decoding {title}", unit=" images") as progress:
         for row, pixels in decoded.blocks:

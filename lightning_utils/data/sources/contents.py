@@ -74,7 +74,7 @@ def parts_of(contents: Contents) -> list[tuple[str, Any]]:
 
 
 def index_of(parts: Sequence[tuple[str, Samples]], class_names: Sequence[str] | None, ids: Sequence[str] = ()) -> Index:
-    """Line the parts up, and number their labels."""
+    """The Index of all `parts`, one after another, with their labels as numbers."""
     columns = [_label_column(part.labels) for _, part in parts]
     if len({column.dtype.kind == "U" for column in columns}) > 1:
         raise ValueError("The labels of all splits must be integers, or all be names.")
@@ -122,7 +122,8 @@ def _object_numbers(parts: Sequence[tuple[str, Samples]], labels: np.ndarray) ->
         return None
     if any(part.objects is None for _, part in parts):
         raise ValueError("Either all `Samples` of a dataset have `objects`, or none.")
-    names, first, numbers = np.unique(np.concatenate([part.objects for _, part in parts]), True, True)
+    objects = np.concatenate([part.objects for _, part in parts])
+    names, first, numbers = np.unique(objects, return_index=True, return_inverse=True)
     if len(mixed := numbers[labels != labels[first][numbers]]):
         raise ValueError(
             f"The object {names[mixed[0]]} has images of several classes, so it cannot be held out class by class. "

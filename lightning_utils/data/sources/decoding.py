@@ -10,10 +10,10 @@ from PIL import ExifTags, Image, ImageOps
 from lightning_utils.data.facts import Facts, height_and_width
 
 MAX_PIXELS = 80_000_000  # unless the user has set Pillow's own limit
-_PILLOWS_LIMIT = 2**30 // 12
-# Pillow only recognises these, or would run another program on them.
+_PILLOWS_LIMIT = 2**30 // 12  # the default of `Image.MAX_IMAGE_PIXELS`
+# The formats that Pillow recognises but cannot decode, or decodes only by running another program.
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
-_DIM_BITS = 14  # a 16-bit set that needs no more is at most a quarter as bright as it could be
+_DIM_BITS = 14  # 16-bit images that use no more bits reach at most a quarter of full brightness
 
 SIDEWAYS = "are stored sideways or mirrored, and stay so. Pass `exif=True` to turn them upright, or `exif=False`"
 TRANSPARENT = 'have transparent pixels, which show whatever colour they hide. Pass a `background`, such as "white"'
@@ -82,7 +82,7 @@ class Decoding:
     def pixels(self, image: Image.Image, name: str, remarks: Remarks) -> bytes:
         """The CHW bytes of `image`, as torchvision's loader, `Resize` and `CenterCrop` give them."""
         channels, height, width = self.dims
-        if getattr(image, "is_animated", False) and image.format != "MPO":  # whose other frames are previews
+        if getattr(image, "is_animated", False) and image.format != "MPO":  # an MPO's other frames are previews
             remarks.add(FRAMES, [name])
         image = self._opaque(self._upright(self._eight_bits(image, remarks), name, remarks), name, remarks)
         if image.size != (width, height):
@@ -120,7 +120,7 @@ class Decoding:
     def _upright(self, image: Image.Image, name: str, remarks: Remarks) -> Image.Image:
         if self.exif is False:
             return image
-        image.load()  # which turns a TIFF by itself
+        image.load()  # loading turns a TIFF upright, and drops its orientation
         if image.getexif().get(ExifTags.Base.Orientation) not in range(2, 9):
             return image
         if self.exif is None:

@@ -13,20 +13,20 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tif
 MAX_FILE_BYTES = 2**31
 HIDDEN = "a name that begins with a dot counts as hidden"
 _SYSTEM_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"})
-_LITTER = (
+_TOOL_PREFIXES = (
     *("._", ".appledouble", ".cache", ".dvc", ".fseventsd", ".git", ".idea", ".ipynb_checkpoints", ".lightning_utils"),
     *(".spotlight", ".svn", ".temporaryitems", ".thumb", ".trash", ".venv", ".vscode"),
 )
 
 
-def is_stray(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     """Whether a file or folder is hidden, or one that systems leave behind."""
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
 
 
-def is_litter(name: str) -> bool:
-    """Whether a stray is known to hold nothing of the user's, so that it need not be reported."""
-    return name.lower().startswith(_LITTER) or name.lower() in _SYSTEM_NAMES
+def is_left_by_a_tool(name: str) -> bool:
+    """Whether a hidden file or folder is known to hold nothing of the user's, so that it need not be reported."""
+    return name.lower().startswith(_TOOL_PREFIXES) or name.lower() in _SYSTEM_NAMES
 
 
 def is_image(name: str) -> bool:
@@ -35,8 +35,8 @@ def is_image(name: str) -> bool:
 
 
 def listing(folder: Path) -> list[str]:
-    """The sorted names in `folder`, without strays; none if it is no folder."""
-    return sorted(name for name in os.listdir(folder) if not is_stray(name)) if folder.is_dir() else []
+    """The sorted names in `folder`, without hidden ones; none if it is no folder."""
+    return sorted(name for name in os.listdir(folder) if not is_hidden(name)) if folder.is_dir() else []
 
 
 def damaged(where: object, problem: object, head: bytes = b"") -> ValueError:
@@ -142,12 +142,13 @@ class Folder(Files):
 
     @cached_property
     def _listings(self) -> dict[str, tuple[list[str], array]]:
-        """For each folder: its files, and the size and time of each in turn. Every start pays for this."""
+        """For each folder: its files, and the size and time of each in turn. Every start of a run reads these."""
         listings: dict[str, tuple[list[str], array]] = {}
 
         def walk(prefix: str, parents: tuple[str, ...]) -> None:
             folder = os.path.realpath(os.path.join(self.root, prefix))
-            if folder in parents or (prefix and folder == self._without):  # the first is a link to a folder above
+            is_a_loop = folder in parents  # a link leads to a folder above
+            if is_a_loop or (prefix and folder == self._without):
                 return
             with os.scandir(folder) as found:
                 entries = sorted(found, key=attrgetter("name"))
@@ -157,10 +158,10 @@ class Folder(Files):
                 name = entry.name
                 if not (prefix or self._entries is None or name in self._entries):
                     continue
-                if is_stray(name):
-                    if not is_litter(name) and (is_image(name) or entry.is_dir()):
+                if is_hidden(name):
+                    if not is_left_by_a_tool(name) and (is_image(name) or entry.is_dir()):
                         self.skip(prefix + name, HIDDEN)
-                elif entry.is_file() or (is_image(name) and not entry.is_dir()):  # a lost image is an error
+                elif entry.is_file() or (is_image(name) and not entry.is_dir()):  # `stat` raises for a broken link
                     stat = entry.stat()
                     names.append(name)
                     numbers.extend((stat.st_size, stat.st_mtime_ns))
@@ -175,6 +176,7 @@ class Folder(Files):
         return listings
 
     def _column(self, offset: int) -> dict[str, int]:
+        """For each file its size, with `offset` 0, or its time of change, with 1."""
         return {
             prefix + name: number
             for prefix, (names, numbers) in self._listings.items()

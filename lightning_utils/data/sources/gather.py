@@ -21,7 +21,7 @@ from lightning_utils.data.sources.decoding import Decoding, Remarks
 from lightning_utils.data.sources.items import Items
 from lightning_utils.data.transforms.per_image import borrowed_generators, generator_states
 
-_READ_TWICE = 16  # so many items, to see whether they change
+_READ_TWICE = 16  # so many items are read again, to see whether a random transform changes them
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 
 
@@ -41,7 +41,7 @@ def gather(datasets: Sequence[Items], facts: Facts, cache: Cache) -> tuple[Tenso
                 labels[-1].append(label)
                 progress.update()
             assert images is not None
-            if generator_states() != before or _changes(items, images[first_row:], facts):
+            if generator_states() != before or _differs_when_read_again(items, images[first_row:], facts):
                 notices.append(
                     f"`{items.split}` has a random transform, but each image is read only once, so that every epoch "
                     "gets the same frozen draw. Take the transform out of the dataset, and pass it as `augment`."
@@ -50,7 +50,7 @@ def gather(datasets: Sequence[Items], facts: Facts, cache: Cache) -> tuple[Tenso
     return images, labels, notices + remarks.notices()
 
 
-def _changes(items: Items, read: Tensor, facts: Facts) -> bool:
+def _differs_when_read_again(items: Items, read: Tensor, facts: Facts) -> bool:
     """Whether a second look gives other images, as with a transform that has a generator of its own."""
     again = (_pixels(items[index][0], "an item", facts, Remarks()) for index in range(min(len(items), _READ_TWICE)))
     return any(
@@ -68,7 +68,7 @@ def _pixels(image: Any, name: str, facts: Facts, remarks: Remarks) -> Tensor:
         if pixels.shape == dims and not (len(pixels) == 4 and facts.background):
             return pixels
         if pixels.dtype != torch.uint8 or len(pixels) not in (1, 3, 4):
-            return _fitted(to_float(pixels), dims)
+            return _resized_floats(to_float(pixels), dims)
         image = to_pil_image(pixels)
     if not isinstance(image, Image.Image):
         raise TypeError(f"The image of {name} must be a PIL image, an array, a tensor or a path, got {image!r:.80}.")
@@ -80,7 +80,7 @@ def _pixels(image: Any, name: str, facts: Facts, remarks: Remarks) -> Tensor:
         raise ValueError(f"Cannot use {name}: {error}.") from error
 
 
-def _fitted(pixels: Tensor, dims: tuple[int, int, int]) -> Tensor:
+def _resized_floats(pixels: Tensor, dims: tuple[int, int, int]) -> Tensor:
     """What `Decoding` does, for floats and for any number of channels."""
     (channels, height, width), (_, old_height, old_width) = dims, pixels.shape
     cover = max(height, width * old_height // old_width), max(width, height * old_width // old_height)

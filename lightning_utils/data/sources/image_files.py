@@ -13,7 +13,7 @@ from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged, i
 from lightning_utils.data.sources.parallel import map_on_all_cores
 
 _CHUNK_BYTES = 2**21
-_MANY = 1000  # images
+_MANY = 1000  # from so many images on, starting processes pays
 Encoded = tuple[str, str, bytes]  # a file's name, its place for messages, and its content
 
 
@@ -75,7 +75,7 @@ class _Decoder:
             return {
                 name: _decoded(data, where, self.decoding, self.formats, remarks) for name, where, data in chunk
             }, remarks
-        except ValueError as error:  # as a result, or a worker would put its traceback into the message
+        except ValueError as error:  # it is returned, since a worker that raises adds its traceback to the message
             return error
 
 

@@ -60,9 +60,10 @@ class Items:
         return item[0], item[1].tolist() if isinstance(item[1], Tensor | np.ndarray | np.generic) else item[1]
 
     def _keys(self, keys: list[Any]) -> list[Any]:
+        """Which of `keys` is the image's, and which the label's."""
         plain = {str(key).strip().lower(): key for key in keys}
         found = [next((plain[name] for name in names if name in plain), None) for names in (IMAGE_KEYS, LABEL_KEYS)]
-        if len(keys) == 2 and found.count(None) == 1:  # the other must be the other
+        if len(keys) == 2 and found.count(None) == 1:  # of two columns, the unknown one is what is missing
             found[found.index(None)] = next(key for key in keys if key not in found)
         if None in found:
             raise ValueError(

@@ -119,6 +119,7 @@ class Layout:
         return {"train": self._classes(_Folder(top.path, inner=top.inner))}
 
     def _splits_within_classes(self, top: _Folder) -> dict[str, Classes]:
+        """Read a tree of `<class>/train`, `<class>/test` and so on."""
         splits = {
             split: {
                 name: self._files_of(each.inner[inner])
@@ -130,12 +131,13 @@ class Layout:
         return {split: classes for split, classes in splits.items() if any(classes.values())}
 
     def _unwrapped(self, folder: _Folder, classes: Classes) -> _Folder:
-        """The inner folder of `seg_train/seg_train`."""
+        """Go down through folders that only wrap another, as in `seg_train/seg_train`, but not into a class."""
         while not folder.images and (wrapped := folder.wrapped()) and folder.inner.keys().isdisjoint(classes):
             folder = wrapped
         return folder
 
     def _is_labelled(self, folder: _Folder, classes: Classes) -> bool:
+        """Whether `folder` holds class folders, and not just one of unlabelled images such as `test/unknown`."""
         names = list(folder.inner)
         is_mere_holder = len(names) == 1 and (_NO_CLASS.fullmatch(names[0].lower()) or _are_all_splits(folder))
         return bool(names) and (names[0] in classes or not is_mere_holder)
@@ -187,4 +189,5 @@ class Layout:
 
 
 def _are_all_splits(folder: _Folder) -> bool:
+    """Whether every folder inside `folder` is named after a split."""
     return {name for split in _SPLIT_WORDS for name in folder.named(split)} == folder.inner.keys()

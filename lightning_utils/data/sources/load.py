@@ -107,7 +107,7 @@ def _from_files(files: Files, names: Sequence[str], decoding: Decoding) -> Decod
 
 
 def _index(datasets: Sequence[Items], labels: Sequence[list], given: Sequence[str] | None, ids: Sequence[str]) -> Index:
-    """Datasets that number their classes differently, as when a test folder lacks one, are matched by name."""
+    """The Index of `datasets`. If they number their classes differently, the classes are matched by name."""
     own = [items.class_names() for items in datasets]
     for number, (names, column) in enumerate(zip(own, labels, strict=True)):
         if names and not all(isinstance(label, int) and 0 <= label < len(names) for label in column):

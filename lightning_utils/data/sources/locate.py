@@ -23,20 +23,24 @@ class Incomplete(FileNotFoundError):
         self.folder, self.downloadable = folder, downloadable
 
 
-def goes_by(name: str, facts: Facts) -> bool:
+def is_named_after(name: str, facts: Facts) -> bool:
     """Whether a file or folder is named after the dataset itself, and not a variant such as `cifar10_noisy`."""
-    return bool(re.fullmatch(f"({facts.aliases or _squeezed(facts.name)})({_PLAIN_WORDS})*", _squeezed(name)))
+    return bool(
+        re.fullmatch(
+            f"({facts.aliases or _letters_and_digits(facts.name)})({_PLAIN_WORDS})*", _letters_and_digits(name)
+        )
+    )
 
 
-def _squeezed(name: str) -> str:
+def _letters_and_digits(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
 
 
 def _places(folder: Path, facts: Facts, depth: int) -> Iterator[Path]:
     """`folder`, after the folders below it that are named after the dataset."""
     for name in listing(folder) if depth else ():
-        inside_ours = name == "raw" or (goes_by(folder.name, facts) and name.lower() in _PLAIN_FOLDERS)
-        if (goes_by(name, facts) or inside_ours) and (folder / name).is_dir():
+        inside_ours = name == "raw" or (is_named_after(folder.name, facts) and name.lower() in _PLAIN_FOLDERS)
+        if (is_named_after(name, facts) or inside_ours) and (folder / name).is_dir():
             yield from _places(folder / name, facts, depth - 1)
     yield folder
 
@@ -54,7 +58,7 @@ def locate(data_dir: Path, facts: Facts, recognise: Recogniser) -> Files | None:
         folder / name
         for folder in places
         for name in listing(folder)
-        if goes_by(name, facts) or name in facts.downloads
+        if is_named_after(name, facts) or name in facts.downloads
     ]
     archives = [path for path in named if is_archive(path.name) and path.is_file()]
     for folder in places:
@@ -63,9 +67,9 @@ def locate(data_dir: Path, facts: Facts, recognise: Recogniser) -> Files | None:
         except Incomplete as error:
             entries, incomplete = None, incomplete or error
         # Beside the dataset's archive, a `train` folder in a folder of another name may be anything's.
-        if entries and (goes_by(folder.name, facts) or not archives or (folder / entries[0]).is_file()):
+        if entries and (is_named_after(folder.name, facts) or not archives or (folder / entries[0]).is_file()):
             return Folder(folder, entries)
-    if archives:  # the most exact name, where a `cifar.zip` may be either dataset's
+    if archives:  # the longest name is the most exact: `cifar.zip` may be CIFAR-10 or CIFAR-100
         return Archive(max(archives, key=lambda path: len(path.name)))
     if incomplete is not None:
         raise incomplete

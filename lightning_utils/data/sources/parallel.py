@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-_MOST_WORKERS = 16  # beyond which the one that reads the files cannot keep the others busy
+_MOST_WORKERS = 16  # the process that reads the files cannot keep more workers busy
 _AHEAD = 2  # pieces of work for each worker
 
 
@@ -40,7 +40,7 @@ def map_on_all_cores(function: Callable, work: Iterable, *, many: bool) -> Itera
             prefetch_factor=_AHEAD,
             collate_fn=lambda result: result,
             multiprocessing_context="fork",
-            generator=torch.Generator(),  # or it would draw from the global one
+            generator=torch.Generator(),  # without it, the loader would draw from the global one
         )
         return
     with ThreadPoolExecutor(cores) as threads:

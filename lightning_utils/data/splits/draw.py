@@ -136,7 +136,8 @@ def split_indices(labels: Any, sizes: Sequence[float], seed: int = 42) -> list[n
 
 def fold_numbers(labels: np.ndarray, count: int, seed: int, objects: np.ndarray | None = None) -> np.ndarray:
     """For each sample, which of `count` folds it is in. The samples, or whole `objects`, are dealt class by class."""
-    _, first, which = np.unique(np.arange(len(labels)) if objects is None else objects, True, True)
+    units = np.arange(len(labels)) if objects is None else objects
+    _, first, which = np.unique(units, return_index=True, return_inverse=True)
     if len(first) < count:
         raise ValueError(f"there are only {len(first)} {'images' if objects is None else 'objects'} to share out.")
     numbers = np.empty(len(first), np.int64)
@@ -154,7 +155,7 @@ def hold_out(
         size: A fraction or a count.
         seed: Fixes the split.
         needed: Labels that the part must have room for, whatever `size` says.
-        objects: The object that each sample shows. None then lies on both sides: a fraction counts each
+        objects: The object that each sample shows. No object then lies on both sides: a fraction counts each
             class's objects, and a count leaves the spare views of its last objects unused.
     """
     count = as_count(size, len(labels))
@@ -168,6 +169,7 @@ def hold_out(
         share = cut = max(share, need)
         if objects is not None:
             _, first, which = np.unique(objects[indices], return_index=True, return_inverse=True)
+            # Line the samples up object by object, so that a cut at one of `ends` splits no object.
             turn = np.argsort(np.argsort(first))[which]
             indices, ends = indices[np.argsort(turn, kind="stable")], np.cumsum([0, *np.bincount(turn)])
             if isinstance(size, numbers.Integral):

@@ -44,6 +44,7 @@ def resolve_classes(classes: Sequence[int | str] | None, names: Sequence[str], i
 
 @contextmanager
 def _blaming(option: str, value: object) -> Iterator[None]:
+    """Name the option in any ValueError of the block, whose message continues that sentence."""
     try:
         yield
     except ValueError as error:
@@ -78,15 +79,15 @@ class Plan:
         free = own["train"]
         for rows in splits.values():
             free = free[~np.isin(self._objects(free), self._objects(rows))]
-        if len(own["train"]) and not len(self._chosen(splits.get("train", free))):
+        if len(own["train"]) and not len(self._of_chosen_classes(splits.get("train", free))):
             raise ValueError(f"There is no training image of the classes {self.classes}.")
 
         if "test" not in splits and self.test_split is not None:
             with _blaming("test_split", self.test_split):
-                free, splits["test"] = self._cut(free, self.test_split, is_given=self.is_test_split_given)
+                free, splits["test"] = self._hold_out(free, self.test_split, is_given=self.is_test_split_given)
         if self.fold is not None:
             with _blaming("fold", self.fold):
-                numbers = fold_numbers(self.index.labels[free], self.fold[1], self.seed, self._whole_objects(free))
+                numbers = fold_numbers(self.index.labels[free], self.fold[1], self.seed, self._known_objects(free))
             free, splits["val"] = free[numbers != self.fold[0]], free[numbers == self.fold[0]]
         elif "val" not in splits and (len(own["train"]) or self.val_split):
             assert not isinstance(self.val_split, str)
@@ -94,7 +95,7 @@ class Plan:
             needed = self.index.labels[self._draw(free, "val")] if has_size else None
             with _blaming("val_split", self.val_split):
                 size = DEFAULT_VAL_SPLIT if self.val_split is None else self.val_split
-                free, splits["val"] = self._cut(free, size, is_given=self.val_split is not None, needed=needed)
+                free, splits["val"] = self._hold_out(free, size, is_given=self.val_split is not None, needed=needed)
         splits.setdefault("train", free)
         return {name: self._draw(splits.get(name, free[:0]), name) for name in own}
 
@@ -108,7 +109,7 @@ class Plan:
         """What each of `rows` shows. Unless the dataset knows better, each image is an object of its own."""
         return rows if self.index.objects is None else self.index.objects[rows]
 
-    def _whole_objects(self, rows: np.ndarray) -> np.ndarray | None:
+    def _known_objects(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.index.objects is None else self.index.objects[rows]
 
     def _refuse_overlap(self, splits: Mapping[str, np.ndarray]) -> None:
@@ -120,11 +121,12 @@ class Plan:
                     f"{shared[0]}. Keep each in one split."
                 )
 
-    def _chosen(self, rows: np.ndarray) -> np.ndarray:
+    def _of_chosen_classes(self, rows: np.ndarray) -> np.ndarray:
         return rows[np.isin(self.index.labels[rows], self.classes)]
 
     def _draw(self, rows: np.ndarray, split: str) -> np.ndarray:
-        pool, labels = self._chosen(rows), self.index.labels
+        """Those of `rows` that are of the chosen classes, or a draw from them if the split has a size."""
+        pool, labels = self._of_chosen_classes(rows), self.index.labels
         if (size := self.sizes[split]) is None:
             return pool
         present = np.intersect1d(labels[: self.index.num_train or None], self.classes).tolist()
@@ -132,21 +134,21 @@ class Plan:
             wanted = present if self.stratified and size >= len(present) and len(pool) else None
             return pool[select_indices(labels[pool], size, wanted, self.stratified, self.seed)]
 
-    def _cut(
+    def _hold_out(
         self, pool: np.ndarray, size: float, *, is_given: bool, needed: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """What stays of `pool`, and what is held out."""
         # A fraction is cut from all classes, so that `classes` cannot move a training image into another split.
-        pool = self._chosen(pool) if isinstance(size, numbers.Integral) and size else pool
-        is_spare = self.indices["train"] is not None  # so that none of the pool need stay
+        pool = self._of_chosen_classes(pool) if isinstance(size, numbers.Integral) and size else pool
+        is_spare = self.indices["train"] is not None  # the training images are given, so all of `pool` may go
         if is_spare and (size := as_count(size, self.index.num_train)) >= len(pool):
             if is_given and size > len(pool):
                 raise ValueError(f"the indices that you gave leave only {len(pool):,} images.")
             return pool[:0], pool
         kept, held = hold_out(
-            self.index.labels[pool], size, self.seed, needed=needed, objects=self._whole_objects(pool)
+            self.index.labels[pool], size, self.seed, needed=needed, objects=self._known_objects(pool)
         )
-        if not is_spare and not len(self._chosen(pool[kept])):
+        if not is_spare and not len(self._of_chosen_classes(pool[kept])):
             raise ValueError("it leaves none to train on.")
         return pool[kept], pool[held]
 

@@ -59,6 +59,6 @@ def uniform(generator: Generator, shape: int | tuple[int, ...], bounds: Sequence
     return bounds[0] + (bounds[1] - bounds[0]) * draws
 
 
-def below(generator: Generator, shape: int | tuple[int, ...], limit: int | np.ndarray) -> np.ndarray:
+def integers_below(generator: Generator, shape: int | tuple[int, ...], limit: int | np.ndarray) -> np.ndarray:
     """Whole numbers from 0 to `limit - 1`."""
     return (uniform(generator, shape) * limit).astype(np.int64)

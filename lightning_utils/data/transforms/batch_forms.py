@@ -45,7 +45,10 @@ class Place:
     is_v2: bool
 
     def level(self, value: float) -> float:
-        """A pixel value in [0, 1]. Before `ToTensor` it counts to 255. In a list without, it does if it is above 1."""
+        """Scale a pixel value that was given as an option, such as `fill`, to [0, 1].
+
+        Before `ToTensor` a value is on the scale of 255. In a list without a conversion, it is if it exceeds 1.
+        """
         return value if self.form == "float tensor" or (value <= 1 and not self.is_stated) else value / 255
 
     def colour(self, fill: Any) -> tuple[float, ...] | None:
@@ -69,13 +72,13 @@ class Place:
         return mode, bool(antialias)
 
     def copying(self, transform: BatchTransform, colour: Sequence[float] | None = ()) -> BatchTransform:
-        """`transform` only copies pixels and `colour`. If that is a level of `uint8`, it is exact in either form."""
+        """Let a `transform` that only copies pixels and `colour` run on `uint8`, if that holds `colour` exactly."""
         levels = 255 * np.array([np.nan] if colour is None else colour)
         transform.takes_uint8 = bool(np.all((abs(levels - levels.round()) < 1e-4) & (levels >= 0) & (levels <= 255)))
         return transform
 
     def computing(self, transform: BatchTransform) -> BatchTransform:
-        """`transform` computes new values, which are rounded to `uint8` only where torchvision's would be."""
+        """Let a `transform` that computes new values run on `uint8` only where torchvision's would, and so round."""
         transform.takes_uint8 = transform.takes_uint8 and self.form != "float tensor"
         return transform
 
@@ -88,7 +91,7 @@ def _sides(padding: Any) -> list[int]:
 
 
 def _crop(at: Place, size: Any, padding: Any, pad_if_needed: bool, fill: Any, padding_mode: str) -> BatchTransform:
-    if at.is_v2 and padding:  # which keeps it as left, right, top, bottom
+    if at.is_v2 and padding:  # v2 stores the padding as left, right, top, bottom
         padding = [padding[side] for side in (0, 2, 1, 3)]
     elif padding and pad_if_needed:  # v1 pads a second time, and so reflects the padding too
         return Chain([_pad(at, padding, fill, padding_mode), _crop(at, size, None, True, fill, padding_mode)])
@@ -102,7 +105,7 @@ def _pad(at: Place, padding: Any, fill: Any, padding_mode: str) -> BatchTransfor
 
 
 def _resized(images: Tensor, size: Any, max_size: int | None, mode: str, antialias: bool) -> Tensor:
-    empty = torch.empty(0, 1, *images.shape[2:], device="cpu")  # from which torchvision works the new size out
+    empty = torch.empty(0, 1, *images.shape[2:], device="cpu")  # resizing this tells the new size at no cost
     return resize(images, functional.resize(empty, size, max_size=max_size).shape[2:], mode, antialias)
 
 
@@ -214,5 +217,5 @@ _BY_NAME: dict[str, Callable[..., BatchTransform]] = {
     "TrivialAugmentWide": _trivial_augment,
     "Normalize": _normalize,
 }
-# By exact class, since a subclass may do anything.
+# A transform is looked up by its exact class, since a subclass may do anything.
 BATCH_FORMS = {getattr(api, name): make for api in (v1, v2) for name, make in _BY_NAME.items() if hasattr(api, name)}

@@ -51,7 +51,7 @@ def _described(result: object) -> str:
 
 
 class Chain(BatchTransform):
-    """`Compose`."""
+    """`Compose`: the steps, one after another."""
 
     takes_uint8 = True
 

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._devices import to_device
-from lightning_utils.data.transforms.base import Parameters, PixelTransform, below, uniform
+from lightning_utils.data.transforms.base import Parameters, PixelTransform, integers_below, uniform
 from lightning_utils.data.transforms.kernels.crops import box_masks, colour_like, paste
 from lightning_utils.data.transforms.spatial import draw_sides, first_that_fits
 
@@ -30,7 +30,7 @@ class Cutout(PixelTransform):
         self.size = whole_number("size", size)
 
     def _draw(self, shape: torch.Size, generator: Generator) -> Parameters:
-        top, left = (below(generator, (shape[0], 2), np.array(shape[2:])) - self.size // 2).T
+        top, left = (integers_below(generator, (shape[0], 2), np.array(shape[2:])) - self.size // 2).T
         return {"top": top, "left": left}
 
     def _render(self, images: Tensor, top: np.ndarray, left: np.ndarray) -> Tensor:
@@ -54,7 +54,7 @@ class Erasing(PixelTransform):
         heights, widths = draw_sides(shape, self.scale, self.ratio, generator)
         fits = (heights < shape[2]) & (widths < shape[3]) & (uniform(generator, (shape[0], 1)) < self.p)
         height, width = first_that_fits(heights, fits, 0), first_that_fits(widths, fits, 0)
-        top, left = below(generator, (2, shape[0]), np.stack([shape[2] - height, shape[3] - width]) + 1)
+        top, left = integers_below(generator, (2, shape[0]), np.stack([shape[2] - height, shape[3] - width]) + 1)
         noise = None if self.colour else torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return {"top": top, "left": left, "height": height, "width": width, "noise": noise}
 

@@ -6,11 +6,11 @@ from torch import Generator, Tensor
 
 from lightning_utils._devices import to_device
 from lightning_utils.data.pixels import to_float
-from lightning_utils.data.transforms.base import BatchTransform, below
+from lightning_utils.data.transforms.base import BatchTransform, integers_below
 from lightning_utils.data.transforms.kernels.crops import box_masks, paste
 from lightning_utils.data.transforms.kernels.groups import for_each_image
 
-_AT_A_TIME = 8
+_IMAGES_AT_A_TIME = 8  # images in one matrix product
 
 
 def soft_labels(labels: Tensor, num_classes: int) -> Tensor:
@@ -31,7 +31,7 @@ class Mixing(BatchTransform):
 
     def forward(self, images: Tensor, labels: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
         # torch's Beta takes no generator.
-        shares = np.random.default_rng(below(generator, 1, 2**53)).beta(self.alpha, self.alpha, len(images))
+        shares = np.random.default_rng(integers_below(generator, 1, 2**53)).beta(self.alpha, self.alpha, len(images))
         images, shares = self._mix(images, shares, generator)
         labels = soft_labels(labels, self.num_classes)
         kept = to_device(shares[:, None].astype(np.float32), labels.device)
@@ -55,15 +55,13 @@ class MixUp(Mixing):
 def _mixed_bytes(images: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Mix and scale in one pass: a few images at a time, as the product with a matrix of two diagonals."""
     count, rows, places = len(images), images.reshape(len(images), -1), np.arange(len(images))
-    weights = np.zeros((count, _AT_A_TIME + 1), np.float32)
+    weights = np.zeros((count, _IMAGES_AT_A_TIME + 1), np.float32)
     scale = (1 - 2**-22) / 255  # so that rounding cannot take white above 1
-    weights[places, places % _AT_A_TIME], weights[places, places % _AT_A_TIME + 1] = (
-        (1 - shares) * scale,
-        shares * scale,
-    )
-    mixed, values = np.empty(rows.shape, np.float32), np.zeros((_AT_A_TIME + 1, rows.shape[1]), np.float32)
-    for start in range(0, count, _AT_A_TIME):
-        part = slice(start, start + _AT_A_TIME)
+    weights[places, places % _IMAGES_AT_A_TIME] = (1 - shares) * scale  # of the image before
+    weights[places, places % _IMAGES_AT_A_TIME + 1] = shares * scale  # of the image itself
+    mixed, values = np.empty(rows.shape, np.float32), np.zeros((_IMAGES_AT_A_TIME + 1, rows.shape[1]), np.float32)
+    for start in range(0, count, _IMAGES_AT_A_TIME):
+        part = slice(start, start + _IMAGES_AT_A_TIME)
         values[0], values[1 : len(rows[part]) + 1] = rows[start - 1], rows[part]
         np.matmul(weights[part], values, out=mixed[part])
     return mixed.reshape(images.shape)
@@ -74,7 +72,10 @@ class CutMix(Mixing):
 
     def _mix(self, images: Tensor, shares: np.ndarray, generator: Generator) -> tuple[Tensor, np.ndarray]:
         sides = np.array(images.shape[2:])[:, None]
-        middle, reach = below(generator, (2, len(images)), sides), (np.sqrt(1 - shares) / 2 * sides).astype(np.int64)
+        middle, reach = (
+            integers_below(generator, (2, len(images)), sides),
+            (np.sqrt(1 - shares) / 2 * sides).astype(np.int64),
+        )
         start, end = np.maximum(middle - reach, 0), np.minimum(middle + reach, sides)
         mixed = paste(images, box_masks(images, *start, *end), images.roll(1, 0))
         return mixed, 1 - (end - start).prod(0) / sides.prod()

@@ -13,7 +13,7 @@ from torch import Generator, Tensor
 from torchvision.transforms import functional
 
 from lightning_utils.data.pixels import to_bytes, to_float
-from lightning_utils.data.transforms.base import BatchTransform, below
+from lightning_utils.data.transforms.base import BatchTransform, integers_below
 from lightning_utils.data.transforms.containers import stacked
 
 Form = Literal["PIL image", "array", "uint8 tensor", "float tensor"]
@@ -71,7 +71,7 @@ class PerImage(BatchTransform):
         self.function, self.form = function, form
 
     def forward(self, images: Tensor, labels: Tensor, generator: Generator) -> tuple[Any, Tensor]:
-        with borrowed_generators(below(generator, 1, 2**32).item()):
+        with borrowed_generators(integers_below(generator, 1, 2**32).item()):
             return stacked([from_any_form(self.function(in_form(image, self.form)))[0] for image in images]), labels
 
 
@@ -83,6 +83,6 @@ class OneDrawMixing(BatchTransform):
         self.function = function
 
     def forward(self, images: Tensor, labels: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
-        with borrowed_generators(below(generator, 1, 2**32).item()):
+        with borrowed_generators(integers_below(generator, 1, 2**32).item()):
             images, labels = self.function(images, labels)
         return images, labels

@@ -25,8 +25,10 @@ class Pipeline:
 
     @classmethod
     def of(cls, transforms: object, sample: Tensor, num_classes: int, size: tuple[int, int]) -> "Pipeline":
-        """The batch form of `transforms`, for images like `sample`. If they are kept larger than `size`, and no
-        transform changes that, a random crop comes first."""
+        """The batch form of `transforms`, for images like `sample`.
+
+        If those are kept larger than `size`, and no transform changes their size, a random crop comes first.
+        """
         from lightning_utils.data.transforms.translation import Translation  # torchvision's v2 is slow to import
 
         translation = Translation(transforms, sample, num_classes)
@@ -48,7 +50,7 @@ class Pipeline:
         return Pipeline([step.to(device) for step in copy.deepcopy(self.steps)])
 
     def __call__(self, images: Tensor, rows: np.ndarray, labels: Tensor, draws: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Augment `images[rows]`. The `draws` of the first image stand for the seed, the epoch and the batch."""
+        """Augment `images[rows]`. The first image's `draws` seed the generators, so that each batch has its own."""
         batch: Images
         key, steps = draws[0].tobytes(), self.steps
         generators = (torch.Generator().manual_seed(zlib.crc32(key, stream)) for stream in itertools.count())

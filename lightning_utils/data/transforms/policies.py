@@ -8,14 +8,14 @@ import torch
 from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional
 
-from lightning_utils.data.transforms.base import Parameters, PixelTransform, below, uniform
+from lightning_utils.data.transforms.base import Parameters, PixelTransform, integers_below, uniform
 from lightning_utils.data.transforms.kernels import colours
 from lightning_utils.data.transforms.kernels.groups import Operation, by_group
 from lightning_utils.data.transforms.kernels.warps import inverse_maps, warp
 
 
 def without_amount(function: Callable[[Tensor], Tensor], images: Tensor, amounts: np.ndarray) -> Tensor:
-    """Bound to a `function` of the images alone, this is an operation."""
+    """Call `function` on the images alone. With `partial`, that makes an Operation of it, which ignores amounts."""
     return function(images)
 
 
@@ -37,7 +37,7 @@ PHOTOMETRIC: dict[str, Operation | None] = {
     "Invert": partial(without_amount, functional.invert),  # last, since AutoAugment alone has it
 }
 NAMES = (*GEOMETRIC, *PHOTOMETRIC)
-_SIGNED = NAMES.index("Posterize")  # the operations before this one go either way
+_FIRST_UNSIGNED = NAMES.index("Posterize")  # the operations before this one get a random sign
 
 
 class Policy(PixelTransform):
@@ -59,7 +59,7 @@ class Policy(PixelTransform):
         operations, levels = self._choose(shape[0], generator)
         strongest = np.array([*self._strongest(*shape[2:]), 1, 0, 0, 0, 0])
         magnitudes = strongest[operations] * levels / max(self.levels - 1, 1)
-        magnitudes[(operations < _SIGNED) & (uniform(generator, operations.shape) < 0.5)] *= -1
+        magnitudes[(operations < _FIRST_UNSIGNED) & (uniform(generator, operations.shape) < 0.5)] *= -1
         magnitudes = np.where(operations == NAMES.index("Posterize"), (8 - magnitudes).round(), magnitudes)
         magnitudes = np.where(operations == NAMES.index("Solarize"), 1 - magnitudes, magnitudes)
         return {"operations": operations, "magnitudes": magnitudes}
@@ -90,14 +90,14 @@ class RandAugment(Policy):
         self.turns, self.level = turns, level
 
     def _choose(self, count: int, generator: Generator) -> tuple[np.ndarray, np.ndarray]:
-        return below(generator, (count, self.turns), len(NAMES) - 1), np.full((count, self.turns), self.level)
+        return integers_below(generator, (count, self.turns), len(NAMES) - 1), np.full((count, self.turns), self.level)
 
 
 class TrivialAugment(Policy):
     """`TrivialAugmentWide` (Mueller and Hutter, 2021): any one operation, at any level."""
 
     def _choose(self, count: int, generator: Generator) -> tuple[np.ndarray, np.ndarray]:
-        return below(generator, (count, 1), len(NAMES) - 1), below(generator, (count, 1), self.levels)
+        return integers_below(generator, (count, 1), len(NAMES) - 1), integers_below(generator, (count, 1), self.levels)
 
     def _strongest(self, height: int, width: int) -> Sequence[float]:
         return 0.99, 0.99, 32, 32, 135, 0.99, 0.99, 0.99, 0.99, 6
@@ -113,6 +113,6 @@ class AutoAugment(Policy):
         self.plans = np.array([[(NAMES.index(name), p, level or 0) for name, p, level in plan] for plan in plans])
 
     def _choose(self, count: int, generator: Generator) -> tuple[np.ndarray, np.ndarray]:
-        operations, chances, levels = self.plans[below(generator, count, len(self.plans))].transpose(2, 0, 1)
+        operations, chances, levels = self.plans[integers_below(generator, count, len(self.plans))].transpose(2, 0, 1)
         is_applied = uniform(generator, chances.shape) < chances
         return np.where(is_applied, operations, NAMES.index("Identity")).astype(np.int64), levels

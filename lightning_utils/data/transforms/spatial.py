@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from lightning_utils.data.transforms.base import Parameters, PixelTransform, below, uniform
+from lightning_utils.data.transforms.base import Parameters, PixelTransform, integers_below, uniform
 from lightning_utils.data.transforms.kernels.crops import crop, mirror_, padded_axis, shift
 from lightning_utils.data.transforms.kernels.warps import inverse_maps, resized_crop, warp
 
@@ -44,7 +44,7 @@ class Crop(PixelTransform):
 
     def _draw(self, shape: torch.Size, generator: Generator) -> Parameters:
         places = np.array([len(axis) for axis in self._axes(shape)]) - self.size + 1
-        top, left = below(generator, (shape[0], 2), places).T
+        top, left = integers_below(generator, (shape[0], 2), places).T
         return {"top": top, "left": left}
 
     def is_shift(self, images: Tensor) -> bool:
@@ -116,7 +116,7 @@ class ResizedCrop(PixelTransform):
         height = first_that_fits(heights, fits, min(image_height, round(image_width / min(self.ratio))))
         width = first_that_fits(widths, fits, min(image_width, round(image_height * max(self.ratio))))
         spare = np.stack([image_height - height, image_width - width])
-        top, left = np.where(fits.any(1), below(generator, (2, count), spare + 1), spare // 2)
+        top, left = np.where(fits.any(1), integers_below(generator, (2, count), spare + 1), spare // 2)
         return {"top": top, "left": left, "height": height, "width": width}
 
     def _render(

@@ -64,7 +64,7 @@ class Translation:
         if isinstance(transform, Sequence | nn.ModuleList) or kind in _CHAINS:
             return [step for each in getattr(transform, "transforms", transform) for step in self._translated(each)]
         if isinstance(transform, BatchTransform):
-            return [self._tried(transform)]
+            return [self._tried_on_sample(transform)]
         if (form := self._converts_to(transform)) is not None:
             self.form = form
             return []
@@ -77,9 +77,10 @@ class Translation:
         except NoBatchForm as reason:
             return [self._fallback(transform, str(reason))]
         self.form = "float tensor" if kind in (v1.Normalize, v2.Normalize) else self.form
-        return [self._tried(step)]
+        return [self._tried_on_sample(step)]
 
-    def _tried(self, step: BatchTransform) -> BatchTransform:
+    def _tried_on_sample(self, step: BatchTransform) -> BatchTransform:
+        """Run `step` on the sample, which its result replaces, and return `step`."""
         with borrowed_generators(), torch.no_grad():
             before, pair = generator_states(), torch.stack([self.sample] * 2)
             self.sample = run(step, pair, torch.zeros(2, dtype=torch.long), torch.Generator())[0][0]
@@ -92,6 +93,7 @@ class Translation:
         return step
 
     def _converts_to(self, transform: Any) -> Form | None:
+        """The form that `transform` gives an image, if converting is all that it does, and else None."""
         kind = type(transform)
         if kind in (v2.Identity, v2.ToPureTensor):
             return self.form
@@ -127,6 +129,7 @@ class Translation:
         )
 
     def _fallback(self, transform: Callable, reason: str) -> BatchTransform:
+        """Wrap a transform that has no batch form, and note the `reason` for the user."""
         name = getattr(transform, "__name__", type(transform).__name__)
         if isinstance(transform, v2.MixUp | v2.CutMix):
             self.notices.append(f"{name} draws once for each batch, since {reason}")

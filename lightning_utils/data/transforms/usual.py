@@ -15,7 +15,7 @@ DRAWS = 4  # uniform numbers for each image: vertical offset, horizontal offset,
 class UsualAugmentation:
     """torchvision's `RandomCrop(padding=padding)`, `RandomHorizontalFlip()` and `RandomRotation(degrees)`.
 
-    It is no list of those, since released runs depend on its draws, which belong to the image and not to the batch.
+    It draws for each image, whatever batch that is in, unlike a Pipeline. Runs of release 0.1 depend on those draws.
     """
 
     padding: int = 0

@@ -15,7 +15,7 @@ from lightning_utils.data.transforms.kernels.warps import rounded_like
 
 
 def _blend(images: Tensor, plain: Tensor | None, factors: np.ndarray) -> Tensor:
-    """`plain`, or black, at the factor 0; the image at 1; and beyond that an exaggeration of their difference."""
+    """`factor * image + (1 - factor) * plain` for each image, clamped. Without `plain`, the blend is with black."""
     blended = images.float() * for_each_image(factors, images)
     if plain is not None:
         blended.addcmul_(plain, for_each_image(1 - factors, images))
@@ -97,9 +97,9 @@ def autocontrast(images: Tensor) -> Tensor:
     """Stretch each channel over the whole range. One of a single value stays."""
     values = images.float()
     low, high = values.amin((2, 3), keepdim=True), values.amax((2, 3), keepdim=True)
-    is_even = low == high
-    steps = (high - low).mul_(1 / white(images)).masked_fill_(is_even, 1)
-    return truncated_like(images, (values - low.masked_fill_(is_even, 0)).div_(steps).clamp_(0, white(images)))
+    is_constant = low == high
+    steps = (high - low).mul_(1 / white(images)).masked_fill_(is_constant, 1)
+    return truncated_like(images, (values - low.masked_fill_(is_constant, 0)).div_(steps).clamp_(0, white(images)))
 
 
 def blur(images: Tensor, sigmas: np.ndarray, taps: Sequence[int]) -> Tensor:

@@ -71,6 +71,7 @@ def _crop_by_rows(
 
 
 def _as_items(images: np.ndarray) -> np.ndarray:
+    """A view in which each row of pixels is one item, which NumPy copies in one go."""
     return images.view(f"V{images.shape[-1] * images.itemsize}")
 
 

@@ -13,7 +13,7 @@ from lightning_utils.data.pixels import truncated_like
 from lightning_utils.data.transforms.kernels.crops import colour_like
 from lightning_utils.data.transforms.kernels.groups import parts
 
-# Matrix products grow with the cube of the side. Beyond this one, resizing image by image is faster.
+# Matrix products grow with the cube of an image's side. Beyond this side, resizing image by image is faster.
 _LARGEST_AS_A_BATCH = 96
 
 
@@ -60,9 +60,9 @@ def warp(images: Tensor, maps: np.ndarray, mode: str = "nearest", fill: Sequence
 
 
 def _looked_up(images: Tensor, colour: Tensor, source: Tensor) -> Tensor:
-    """The pixels at `source`, a flat place in each image once that has a border of `colour`."""
+    """Gather the pixels at `source`: flat indices into each image with a border of `colour`, from its first pixel."""
     count, channels, height, width = images.shape
-    if source.is_cpu:  # in one pass
+    if source.is_cpu:  # NumPy adds and converts in one pass
         index = torch.from_numpy(
             np.add(source.numpy(), width + 3, out=np.empty(source.shape, np.int64), casting="unsafe")
         )
