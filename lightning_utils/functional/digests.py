@@ -25,9 +25,9 @@ def _hash(kind: str, *parts: Any) -> bytes:
     return hasher.digest()
 
 
-def _of_tensor(tensor: Tensor) -> bytes:
+def _hash_tensor(tensor: Tensor) -> bytes:
     if tensor.is_quantized:  # its bits mean nothing without its scales
-        return _hash(str(tensor.dtype), _of_tensor(tensor.int_repr()), _of_tensor(tensor.dequantize()))
+        return _hash(str(tensor.dtype), _hash_tensor(tensor.int_repr()), _hash_tensor(tensor.dequantize()))
     dense = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
     flat = dense.reshape(-1)
     flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
@@ -45,11 +45,12 @@ def _as_plain(value: Any) -> Any:
     if isinstance(value, PurePath):
         return value.as_posix()
     if isinstance(value, os.PathLike):
-        return getattr(value, "relative", None) or os.fspath(value)  # jsonargparse's, as it was typed
+        return getattr(value, "relative", None) or os.fspath(value)  # jsonargparse's path, as it was typed
     return value
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
+    """The fields of an enum, a dataclass or a named tuple, and None for anything else."""
     if isinstance(value, enum.Enum):
         return {"name": value.name, "value": value.value}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -57,12 +58,12 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
-def _of(value: Any) -> bytes:
+def _hash_value(value: Any) -> bytes:
     value = _as_plain(value)
     if isinstance(value, Tensor):
-        return _of_tensor(value)
+        return _hash_tensor(value)
     if (fields := _fields(value)) is not None:  # the class may be all that tells two choices apart
-        return _hash("object", _of(type(value).__name__), _of(fields))
+        return _hash("object", _hash_value(type(value).__name__), _hash_value(fields))
     if value is None or isinstance(value, bool | torch.dtype | torch.device | datetime.date | datetime.timedelta):
         return _hash(str(value))
     if isinstance(value, int):
@@ -74,11 +75,11 @@ def _of(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray):
         return _hash("bytes", value)
     if isinstance(value, Mapping):
-        return _hash("mapping", *sorted(_of(key) + _of(item) for key, item in value.items()))
+        return _hash("mapping", *sorted(_hash_value(key) + _hash_value(item) for key, item in value.items()))
     if isinstance(value, Set):
-        return _hash("set", *sorted(map(_of, value)))
+        return _hash("set", *sorted(map(_hash_value, value)))
     if isinstance(value, Sequence):
-        return _hash("sequence", *map(_of, value))
+        return _hash("sequence", *map(_hash_value, value))
     raise TypeError(f"A {type(value).__name__} has no stable digest. Describe it by dicts, lists, strings and numbers.")
 
 
@@ -92,7 +93,7 @@ def digest(obj: Any) -> str:
     >>> digest({"lr": 0.1, "sizes": (1, 2)}) == digest({"sizes": [1, 2], "lr": 0.1})
     True
     """
-    return _of(obj).hex()
+    return _hash_value(obj).hex()
 
 
 def tensor_digest(tensors: Tensor | Iterable[Tensor] | Mapping[str, Any] | nn.Module) -> str:

@@ -24,7 +24,7 @@ def int_histogram(
     values = as_tensor(values)
     if values.numel() and (values.is_floating_point() or values.is_complex()):
         raise TypeError(f"`values` must be integers, got {values.dtype}. For floats, use `torch.histc`.")
-    flat = values.flatten().long()  # before comparing: as `uint8`, 255 equals -1
+    flat = values.flatten().long()  # widened before comparing, since in `uint8` 255 equals -1
     wrap = 2**64 if values.dtype == torch.uint64 else 0  # as `int64`, its upper half is negative by this much
     if ignore is not None and (ignore := whole_number("ignore", ignore, None)) >= (0 if wrap else -(2**63)):
         flat = flat[flat != (ignore - wrap if ignore >= 2**63 else ignore)]

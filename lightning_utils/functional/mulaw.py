@@ -17,7 +17,7 @@ def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
     return values.detach() if isinstance(values, Tensor) else as_tensor(np.asanyarray(values))
 
 
-def _widest(values: Tensor) -> torch.dtype:
+def _widest_float(values: Tensor) -> torch.dtype:
     return torch.float32 if values.device.type == "mps" else torch.float64
 
 
@@ -37,7 +37,7 @@ def mu_law_encode(x: Values, n_quanta: int) -> Values:
         )
     if signal.isnan().any():
         raise ValueError("`x` holds NaN, which has no code. Replace it first, as `nan_to_num` does.")
-    signal = signal.to(_widest(signal)).clamp(-1, 1)
+    signal = signal.to(_widest_float(signal)).clamp(-1, 1)
     companded = signal.sign() * (mu * signal.abs()).log1p() / math.log1p(mu)
     codes = ((companded + 1) / 2 * mu + 0.5).long().clamp(0, mu)
     return codes if isinstance(x, Tensor) else codes.numpy()
@@ -52,7 +52,7 @@ def mu_law_decode(codes: Values, n_quanta: int) -> Values:
     array([-1.,  1.], dtype=float32)
     """
     mu, levels = whole_number("n_quanta", n_quanta, 2) - 1, _as_tensor(codes)
-    levels = levels.to(_widest(levels))
+    levels = levels.to(_widest_float(levels))
     if len(bad := levels[~((levels >= 0) & (levels <= mu) & (levels % 1 == 0))]):
         raise ValueError(f"`codes` must be whole numbers from 0 to {mu}, got {bad[0]:g}. Check `n_quanta`.")
     companded = levels / mu * 2 - 1

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._devices import to_device
-from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, on_the_host, prepare
+from lightning_utils.metrics.counts import CountingMetric, as_numpy, checked_labels, fraction, prepare
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,7 +51,7 @@ def confusion_precision_recall(confusion_matrix: Tensor, classes: Iterable[int] 
 
 class _ConfusionMetric(CountingMetric):
     __jit_unused_properties__ = [*CountingMetric.__jit_unused_properties__, "confusion_matrix"]  # noqa: RUF012
-    _labelled = ("target", "preds")
+    _label_arguments = ("target", "preds")
 
     def __init__(
         self,
@@ -88,8 +88,8 @@ class _ConfusionMetric(CountingMetric):
         if preds.ndim == 1:
             predicted = self._checked_labels("preds", preds.long())
         elif preds.is_cpu:
-            scores = on_the_host(preds)
-            first = scores.argmax(1)  # which stops at a NaN
+            scores = as_numpy(preds)
+            first = scores.argmax(1)  # NumPy gives the place of a NaN, if the row has one
             first[np.isnan(scores[np.arange(len(first)), first])] = self.num_classes
             predicted = torch.from_numpy(first)
         else:
@@ -98,14 +98,14 @@ class _ConfusionMetric(CountingMetric):
 
     def _per_class(self, dim: int) -> Tensor:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            counts = self._checked(self._counts)
+            counts = self._if_labels_valid(self._counts)
             return fraction(counts.diagonal()[self.classes], counts.sum(dim)[self.classes])
 
     @property
     def confusion_matrix(self) -> Tensor:
         """The counts so far, with targets in rows. Under DDP it sums all ranks, so all must ask for it."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self._checked(self._counts[:, :-1].clone())
+            return self._if_labels_valid(self._counts[:, :-1].clone())
 
     def plot_confusion(
         self, class_names: Sequence[str] | None = None, *, normalize: bool = False, ax: "Axes | None" = None
@@ -132,7 +132,7 @@ class ConfusionPrecision(_ConfusionMetric):
     """
 
     def compute(self) -> Tensor:
-        return self._checked(_pooled(self._counts, self.classes)[0])
+        return self._if_labels_valid(_pooled(self._counts, self.classes)[0])
 
     def per_class(self) -> Tensor:
         """The precision of each of `classes`, in their order. Under DDP it covers all ranks, so all must ask."""
@@ -149,7 +149,7 @@ class ConfusionRecall(_ConfusionMetric):
     """
 
     def compute(self) -> Tensor:
-        return self._checked(_pooled(self._counts, self.classes)[1])
+        return self._if_labels_valid(_pooled(self._counts, self.classes)[1])
 
     def per_class(self) -> Tensor:
         """The recall of each of `classes`, in their order. Under DDP it covers all ranks, so all must ask."""

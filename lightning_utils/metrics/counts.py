@@ -71,7 +71,7 @@ def prepare(
     return preds.masked_fill(~kept, 0) if preds.ndim == 1 else preds, target.masked_fill(~kept, 0), kept
 
 
-def on_the_host(scores: Tensor) -> np.ndarray:
+def as_numpy(scores: Tensor) -> np.ndarray:
     """Scores on the CPU as an array. Half precision is widened, which changes no comparison."""
     return (scores.float() if scores.element_size() < 4 else scores).numpy()
 
@@ -95,7 +95,7 @@ class CountingMetric(Metric):
     full_state_update = False
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
-    _labelled: tuple[str, ...] = ("target",)  # the arguments of `update` that may hold labels
+    _label_arguments: tuple[str, ...] = ("target",)  # the arguments of `update` that may hold labels
     _is_in_forward = False
     label_bounds: Tensor
 
@@ -112,8 +112,8 @@ class CountingMetric(Metric):
             self._add_bounds()
 
     def _add_bounds(self) -> None:
-        """For each of `_labelled`, minus the lowest label and the highest, so that a maximum merges both."""
-        bounds = torch.zeros(len(self._labelled), 2, dtype=torch.long, device=self.device)
+        """For each of `_label_arguments`, minus the lowest label and the highest, so that a maximum merges both."""
+        bounds = torch.zeros(len(self._label_arguments), 2, dtype=torch.long, device=self.device)
         self.add_state("label_bounds", bounds, dist_reduce_fx="max")
 
     def _add_counts(self, name: str, *shape: int) -> None:
@@ -127,6 +127,7 @@ class CountingMetric(Metric):
         return getattr(self, self._state_name)
 
     def _writable(self, name: str) -> Tensor:
+        """The state `name`, replaced by a copy if it was made in inference mode and cannot be changed outside."""
         state = getattr(self, name)
         if state.is_inference() and not torch.is_inference_mode_enabled():
             setattr(self, name, state := state.clone())
@@ -143,19 +144,23 @@ class CountingMetric(Metric):
         counts.add_(counts.new_zeros(counts.numel(), dtype=torch.int32).scatter_add_(0, cells, ones).view_as(counts))
 
     def _checked_labels(self, name: str, labels: Tensor) -> Tensor:
+        """Labels that are safe as indices. On the CPU a bad one raises now, and elsewhere their bounds are noted."""
         if labels.is_cpu or not labels.numel():
             return checked_labels(name, labels, self.num_classes)
         low, high = labels.aminmax()
-        bounds = self._writable("label_bounds")[self._labelled.index(name)]
+        bounds = self._writable("label_bounds")[self._label_arguments.index(name)]
         bounds.copy_(bounds.maximum(torch.stack([-low.clamp(min=-(2**31)), high])))  # the lowest int64 has no negative
         return labels.clamp(0, self.num_classes - 1)
 
-    def _checked(self, result: Tensor) -> Tensor:
-        """`result`, if all labels so far were classes. A batch's own value does not wait to raise, and is NaN."""
+    def _if_labels_valid(self, result: Tensor) -> Tensor:
+        """Return `result` if all labels so far were classes, and else raise.
+
+        Inside `forward` the host must not wait for the device, so there a bad label makes the result NaN.
+        """
         if self._is_in_forward and result.is_floating_point():
             minus_low, high = self.label_bounds.amax(0)
             return result.masked_fill((minus_low > 0) | (high >= self.num_classes), torch.nan)
-        for name, (minus_low, high) in zip(self._labelled, self.label_bounds.tolist(), strict=True):
+        for name, (minus_low, high) in zip(self._label_arguments, self.label_bounds.tolist(), strict=True):
             _verify_labels(-minus_low, high, name, self.num_classes)
         return result
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lightning_utils._arguments import whole_number
 from lightning_utils._devices import to_device
-from lightning_utils.metrics.counts import CountingMetric, checked_labels, fraction, on_the_host, prepare
+from lightning_utils.metrics.counts import CountingMetric, as_numpy, checked_labels, fraction, prepare
 
 
 def target_ranks(scores: Tensor, target: Tensor) -> Tensor:
     """How many classes come before each target, or the number of classes for a row with a NaN. Nothing is sorted."""
-    if scores.is_cpu and (ranks := _ranks_without_ties(on_the_host(scores), target.numpy())) is not None:
+    if scores.is_cpu and (ranks := _ranks_without_ties(as_numpy(scores), target.numpy())) is not None:
         return torch.from_numpy(ranks)
     num_classes, own = scores.shape[1], scores.gather(1, target[:, None])
     earlier = torch.arange(num_classes, device=scores.device) < target[:, None]
@@ -105,4 +105,6 @@ class TopKAccuracy(CountingMetric):
         self._count(target_ranks(scores, self._checked_labels("target", target)), kept)
 
     def compute(self) -> Tensor:
-        return self._checked(fraction(self._counts[: min(self.top_k, self.num_classes)].sum(), self._counts.sum()))
+        return self._if_labels_valid(
+            fraction(self._counts[: min(self.top_k, self.num_classes)].sum(), self._counts.sum())
+        )

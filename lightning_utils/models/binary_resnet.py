@@ -123,7 +123,6 @@ class BinaryResNet(nn.Module):
         he_init_(self)
 
     def forward(self, images: Tensor) -> Tensor:
-        # Convolutions are faster on the CPU in this layout.
         features = self.act1(self.bn1(self.conv1(in_fastest_layout(images))))
         features = self.layer3(self.layer2(self.layer1(features)))  # type: ignore[operator]
         if hasattr(self, "layer4"):

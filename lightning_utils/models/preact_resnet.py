@@ -10,7 +10,7 @@ _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
 class PreActBlock(nn.Module):
     """Two rounds of BatchNorm, ReLU and convolution, beside a shortcut."""
 
-    raw_shortcut = False  # also for a block that 0.1 pickled
+    raw_shortcut = False  # a class attribute, since a block that release 0.1 pickled lacks it
 
     def __init__(self, inputs: int, outputs: int, stride: int, projection: str, raw_shortcut: bool = False) -> None:
         super().__init__()

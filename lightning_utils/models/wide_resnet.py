@@ -12,6 +12,7 @@ from lightning_utils.models.init import he_init_
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd
 from lightning_utils.models.preact_resnet import stage
 
+# How the state dicts of TRADES, Rice et al. and RobustBench name the layers.
 _THEIR_BLOCK = re.compile(r"((?:(?:module|model|net|_orig_mod)\.)*)block1\.layer\.0\.conv1\.weight")
 _THEIR_NAMES = {r"^block(?=\d)": "convgroup", "convShortcut": "conv_shortcut"}
 _THEIR_STATISTICS = {"mu": "normalize.mean", "sigma": "normalize.std"}
@@ -82,6 +83,7 @@ class WideResNet(nn.Module):
 
 
 def _add_normalization(net: WideResNet, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """Before a state dict with a normalization is loaded, give `net` the layer to hold it."""
     mean, std = state.get(f"{prefix}normalize.mean"), state.get(f"{prefix}normalize.std")
     if mean is not None and std is not None and isinstance(net.normalize, nn.Identity):
         net.normalize = NormalizeByChannelMeanStd(mean, std).to(net.conv1.weight)
