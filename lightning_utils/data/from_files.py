@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import Enum
 from pathlib import Path
 from types import CodeType
 
 import numpy as np
+from torch import Tensor
 
 from lightning_utils.checkpoints.folders import is_writable
 from lightning_utils.data.base import ImageDataModule
@@ -19,6 +21,9 @@ from lightning_utils.data.sources.files import Files, digest
 from lightning_utils.data.sources.load import decode
 from lightning_utils.data.sources.locate import Incomplete, is_named_after, locate
 from lightning_utils.data.sources.store import Index, Store
+
+# Beside numbers and words, the types of a subclass's options that tell one cache from another.
+_OPTION_TYPES = (Path, Enum, list, tuple, range, set, frozenset, dict, np.ndarray, Tensor)
 
 
 @dataclass(eq=False, repr=False)
@@ -104,9 +109,9 @@ class FileDataModule(ImageDataModule):
     def _load(self) -> tuple[Store, list[str]]:
         facts, files = self.facts, self._find_or_download()
         options = {
-            name: value
+            name: _for_digest(value)
             for name, value in self._own_options().items()
-            if is_setting(value) or isinstance(value, Path | list | tuple | dict)
+            if is_setting(value) or isinstance(value, _OPTION_TYPES)
         }
         key = str(files.root), sorted(options.items())
         signature = digest((files.signature(), replace(facts, augmentation=()), list(self._code_of_methods())))
@@ -121,7 +126,8 @@ class FileDataModule(ImageDataModule):
     def _code_of_methods(self) -> Iterator[object]:
         """The code of the subclass's methods, for the cache's signature: an edited reader must read the files again."""
         for kind in type(self).__mro__[: type(self).__mro__.index(FileDataModule)]:
-            for name, method in vars(kind).items():
+            for name, member in vars(kind).items():
+                method = member.__func__ if isinstance(member, staticmethod | classmethod) else member
                 if inspect.isfunction(method) and not name.startswith("__"):
                     yield _instructions(method.__code__)
 
@@ -151,14 +157,16 @@ class FileDataModule(ImageDataModule):
 
 def _instructions(code: CodeType) -> list[object]:
     """What `code` does, without its file name and line numbers."""
-    return [code.co_code, code.co_names, *map(_same_in_every_process, code.co_consts)]
+    return [code.co_code, code.co_names, *map(_for_digest, code.co_consts)]
 
 
-def _same_in_every_process(value: object) -> object:
-    """`value` in a form whose text has no address in it, and does not depend on the order of a set."""
+def _for_digest(value: object) -> object:
+    """`value` in a form whose text is complete, has no address in it, and does not depend on the order of a set."""
     if isinstance(value, CodeType):
         return _instructions(value)
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+    if isinstance(value, np.ndarray | Tensor):
+        return value.tolist()
+    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
 
 
 def _describe(counts: tuple[int, int]) -> str:
