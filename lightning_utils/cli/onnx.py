@@ -37,7 +37,8 @@ def write(checkpoint: str, path: str, options: Sequence[str]) -> None:
     model: nn.Module = built.model
     preparation, image = built.preparation, built.datamodule.dataset_test[0][0]
     if preparation.normalization is not None:
-        model = nn.Sequential(NormalizeByChannelMeanStd(*preparation.normalization), model)
+        mean, std = (torch.tensor(values).expand(preparation.dims[0]) for values in preparation.normalization)
+        model = nn.Sequential(NormalizeByChannelMeanStd(mean, std), model)
     if preparation.test_transforms is not None:
         rank_zero_warn(f"The file cannot hold the run's {preparation.test_transforms}. Apply that to its input.")
     if preparation.eval_crops > 1:

@@ -1,11 +1,13 @@
 """Datasets that are published as files: find them, download them if need be, and read them once."""
 
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 
 import numpy as np
 from torch import Tensor
@@ -21,9 +23,6 @@ from lightning_utils.data.sources.files import Files, digest
 from lightning_utils.data.sources.load import decode
 from lightning_utils.data.sources.locate import Incomplete, is_named_after, locate
 from lightning_utils.data.sources.store import Index, Store
-
-# Beside numbers and words, the types of a subclass's options that tell one cache from another.
-_OPTION_TYPES = (Path, Enum, list, tuple, range, set, frozenset, dict, np.ndarray, Tensor)
 
 
 @dataclass(eq=False, repr=False)
@@ -108,12 +107,7 @@ class FileDataModule(ImageDataModule):
 
     def _load(self) -> tuple[Store, list[str]]:
         facts, files = self.facts, self._find_or_download()
-        options = {
-            name: _for_digest(value)
-            for name, value in self._own_options().items()
-            if is_setting(value) or isinstance(value, _OPTION_TYPES)
-        }
-        key = str(files.root), sorted(options.items())
+        key = str(files.root), _for_digest(sorted(self._own_options().items()))
         signature = digest((files.signature(), replace(facts, augmentation=()), list(self._code_of_methods())))
         pixels, about = self._cache.get(facts.name, key, signature, lambda: self._decoded(files))
         fields = about["index"]
@@ -127,9 +121,9 @@ class FileDataModule(ImageDataModule):
         """The code of the subclass's methods, for the cache's signature: an edited reader must read the files again."""
         for kind in type(self).__mro__[: type(self).__mro__.index(FileDataModule)]:
             for name, member in vars(kind).items():
-                method = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+                method = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 if inspect.isfunction(method) and not name.startswith("__"):
-                    yield _instructions(method.__code__)
+                    yield _for_digest(method)
 
     def _decoded(self, files: Files) -> Decoded:
         import pooch
@@ -155,18 +149,30 @@ class FileDataModule(ImageDataModule):
         ]
 
 
-def _instructions(code: CodeType) -> list[object]:
-    """What `code` does, without its file name and line numbers."""
-    return [code.co_code, code.co_names, *map(_for_digest, code.co_consts)]
-
-
 def _for_digest(value: object) -> object:
-    """`value` in a form whose text is complete, has no address in it, and does not depend on the order of a set."""
-    if isinstance(value, CodeType):
-        return _instructions(value)
+    """`value` in a form whose text is complete, has no address in it, and does not depend on the order of a set.
+
+    A function counts by what it does, and not by its file or its line numbers. Any other object counts by its class.
+    """
+    parts: Iterable[object]
+    if is_setting(value) or isinstance(value, bytes | Path | Enum | range | slice | re.Pattern):
+        return value
     if isinstance(value, np.ndarray | Tensor):
         return value.tolist()
-    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_for_digest(item)) for item in value)
+    if isinstance(value, list | tuple | dict):
+        parts = value.items() if isinstance(value, dict) else value
+    elif isinstance(value, CodeType):
+        parts = value.co_code, value.co_names, value.co_consts
+    elif isinstance(value, FunctionType):
+        captured = [cell.cell_contents for cell in value.__closure__ or () if not callable(cell.cell_contents)]
+        parts = value.__code__, value.__defaults__, value.__kwdefaults__, captured
+    elif isinstance(value, partial):
+        parts = value.func, value.args, value.keywords
+    else:
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return [_for_digest(part) for part in parts]
 
 
 def _describe(counts: tuple[int, int]) -> str:

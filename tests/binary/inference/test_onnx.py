@@ -18,6 +18,7 @@ from lightning_utils.binary import BinaryActivation, TernaryQuantizer, accelerat
 from lightning_utils.models import ConvNet, PreActResNet
 from tests.binary.inference.strangers import ReAct, ResNet, with_statistics
 from tests.binary.test_packing import two_levels
+from tests.data import formats
 from tests.helpers import ROOT, assert_identical, snapshot, trainer
 from tests.test_cli import QUIET, run
 
@@ -136,3 +137,17 @@ def test_from_the_shell(data, capsys):
             run(f"export {checkpoint} {words}")
         assert message in capsys.readouterr().err
     assert not list(Path().glob("n.*"))
+
+
+@pytest.mark.filterwarnings("ignore:.*tensorboardX", "ignore:.*not the official")
+def test_one_mean_for_three_channels():
+    formats.write("data", formats.cifar10())
+    normalize = {"class_path": "torchvision.transforms.v2.Normalize", "init_args": {"mean": [0.4], "std": [0.3]}}
+    Path("run.yaml").write_text(
+        json.dumps({"data": {"class_path": "CIFAR10DataModule", "init_args": {"augment": [normalize]}}})
+    )
+    options = f"--config run.yaml --model.net ConvNet --model.net.width 8 {QUIET}"
+    run(f"fit {options} --trainer.max_epochs 1 --trainer.callbacks+=BinarizeWeights")
+    (checkpoint,), x = Path().rglob("*.ckpt"), torch.rand(3, 3, 32, 32)
+    run(f"export {checkpoint} m.onnx {options}")
+    torch.testing.assert_close(scores(x), lu.ImageClassifier.load_from_checkpoint(checkpoint).eval()((x - 0.4) / 0.3))
