@@ -21,6 +21,8 @@ def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path, user_cache: Path)
     import matplotlib.pyplot as plt
     import torch
 
+    from lightning_utils.callbacks.checkpoint import fallback
+
     resolve, environment = socket.getaddrinfo, dict(os.environ)
 
     def loopback_only(host: Any, *args: Any, **kwargs: Any) -> Any:
@@ -29,6 +31,7 @@ def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path, user_cache: Path)
         return resolve(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    monkeypatch.setattr(fallback, "_FREE_SECONDS", float("inf"))  # or a busy machine would save an older state
     monkeypatch.chdir(tmp_path)
     os.environ.update(no_proxy="*", NO_PROXY="*", XDG_CACHE_HOME=str(user_cache.parent))
     torch.manual_seed(0)

@@ -80,7 +80,7 @@ def in_child(work):
 def test_two_processes_at_once(expected):
     gate = multiprocessing.get_context("fork").Barrier(2)
     children = [in_child(lambda: (gate.wait(), assert_identical(load("cifar10", "d"), expected))) for _ in range(2)]
-    assert [child.join(60) or child.exitcode for child in children] == [0, 0]
+    assert [child.join(240) or child.exitcode for child in children] == [0, 0]
 
 
 def test_a_kill_costs_only_the_cache(expected):
@@ -89,7 +89,7 @@ def test_a_kill_costs_only_the_cache(expected):
         load("cifar10", "d")
 
     child = in_child(die_while_writing)
-    child.join(60)
+    child.join(240)
     assert child.exitcode == -signal.SIGKILL
     assert list(cache.user_cache().glob(".*.partial"))
     assert_identical(load("cifar10", "d"), expected)

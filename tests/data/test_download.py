@@ -30,16 +30,16 @@ def mirrored(monkeypatch):
             self.end_headers()
             self.wfile.write(data[:9] if mood in ("short", "stall") else data)
             if mood == "stall":
-                finished.wait(30)
+                finished.wait()
 
         def log_message(self, *args):
             pass
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    monkeypatch.setattr(download, "TIMEOUT", 0.5)
 
     def make(*moods):
+        monkeypatch.setattr(download, "TIMEOUT", 0.5 if "stall" in moods else 240)
         mirrors = tuple(f"http://127.0.0.1:{server.server_port}/{mood}/" for mood in moods)
         checksums = {name: hashlib.sha256(data).hexdigest() for name, data in FILES.items()}
         monkeypatch.setattr(

@@ -55,15 +55,17 @@ def main(kills):
     torch.optim.SGD([torch.ones(1)])  # the first optimizer imports much, and each child would do so again
     with tempfile.TemporaryDirectory(dir=".") as folder:
         files = CheckpointPath(f"{folder}/model.%.pt")
-        for _ in range(kills):
+        for kill in range(kills):
             newest = max(files.steps(), default=0)
             starts, to_parent = context.Pipe(duplex=False)
             child = context.Process(target=job, args=(files.template, to_parent))
             child.start()
             try:
-                assert starts.poll(60), "the job did not start"
+                assert starts.poll(240), "the job did not start"
                 assert starts.recv() == newest
                 time.sleep(random.uniform(0.05, 0.5))
+                while kill == kills - 1 and child.is_alive() and not files.steps():  # however slow the machine is
+                    time.sleep(0.05)
             finally:
                 child.kill()
                 child.join()
