@@ -72,7 +72,7 @@ def choosing_the_checkpoint(trainer: Trainer, choose: Callable[[Any, bool | None
 
 
 def write_position(checkpoint: dict[str, Any], epoch: int, is_open: bool) -> None:
-    """Make the checkpoint's counters say where the run goes on, in the terms that Lightning alone resumes best from.
+    """Set the checkpoint's counters to where the run goes on, so that it resumes well even without our callback.
 
     An epoch `is_open` until its last batch and hook, so that a higher limit goes on inside one that a stop cut short.
     """
@@ -93,19 +93,19 @@ def count_resumed_epoch_once(trainer: Trainer) -> None:
 
 
 class Observer(Protocol):
-    """What `WholePoints` tells."""
+    """The calls that `WholePoints` makes as a fit runs."""
 
     def before_the_loop(self) -> Point | None:
         """All is loaded. Returns the last point that the run has passed, if it resumes from a whole state."""
 
-    def on_going_on(self) -> None:
+    def after_the_start_hooks(self) -> None:
         """The hooks of the run's start are over."""
 
     def on_whole(self, point: Point) -> None:
         """The state is whole."""
 
     def on_failure(self) -> None:
-        """An exception ends the loop. Unlike `on_exception`, this is told in spawned processes too."""
+        """An exception ends the loop. Unlike `on_exception`, this is called in spawned processes too."""
 
 
 class Signals:
@@ -128,7 +128,8 @@ class Signals:
             yield
 
     def _note_sigterm(self, signum: int, frame: Any) -> None:
-        launcher, is_first, self.terminated = self._trainer.strategy.launcher, not self.terminated, True
+        is_first, launcher = not self.terminated, self._trainer.strategy.launcher
+        self.terminated = True
         if is_first and launcher is not None:
             launcher.kill(signum)  # which passes the signal on to the other ranks
 
@@ -204,7 +205,7 @@ class WholePoints:
             fit._restarting = True
             fit._load_combined_loader_states()
             self._forget_restart()
-        self._observer.on_going_on()
+        self._observer.after_the_start_hooks()
 
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
         start(fetcher)
@@ -212,7 +213,7 @@ class WholePoints:
             self._forget_restart()
 
     def _forget_restart(self) -> None:
-        """Lightning guesses what a restart has left to do, and skips schedulers to be safe. Nothing is left."""
+        """Clear Lightning's restart flags, which would make it skip schedulers. A whole state has nothing half done."""
         self._resumed_at = None
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()

@@ -58,6 +58,7 @@ def when_free(change: Callable[[], object]) -> None:
 
 
 def _out_of_space(error: BaseException | None) -> int | None:
+    """The error number if `error` comes from a full disk or a used-up quota, and otherwise None."""
     # `torch.save` hides a failed write behind an error of its own.
     while error is not None:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -74,6 +75,6 @@ def remove_partials(folder: str | os.PathLike[str], is_ours: Callable[[str], obj
 
 
 def remove_unless_in_use(path: Path) -> None:
-    """Remove a leftover. Windows keeps a file that is open or mapped, and a later call gets it."""
+    """Remove a leftover. Windows refuses while the file is open or mapped, and it then stays for a later call."""
     with suppress(PermissionError):
         path.unlink(missing_ok=True)

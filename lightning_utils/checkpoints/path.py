@@ -20,7 +20,7 @@ def local_path(path: str | os.PathLike[str]) -> str | None:
 
 
 def state_file(path: str) -> str:
-    """The file with a checkpoint's step and callback states. A sharded checkpoint is a folder, which gets it last."""
+    """The file with a checkpoint's step and callback states. In a sharded checkpoint's folder it is written last."""
     filesystem, inner = fsspec.core.url_to_fs(path)
     return f"{path}/meta.pt" if filesystem.isdir(inner) else path
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from lightning_utils.checkpoints.path import local_path
 
 _ZIP, _PICKLE = b"PK", b"\x80"
-_IS_FOLDER = 0x10  # among a zip member's attributes. torch would leave such a tensor's memory as it finds it
+# The attribute that marks a zip member as a folder. If damage sets it, torch leaves that tensor uninitialized.
+_IS_FOLDER = 0x10
 _TRUST = "Save `model.state_dict()` instead or, if you trust the file, set `weights_only` to false"
 
 
@@ -51,7 +52,7 @@ def read_safetensors(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], d
     """The tensors and the metadata."""
     from safetensors import SafetensorError, safe_open
 
-    open_file(path).close()  # for the system's own error, since safetensors calls a file that is denied absent
+    open_file(path).close()  # this raises the system's own error; safetensors reports a denied file as missing
     try:
         with safe_open(local_path(path) or path, "pt") as file:
             keys = file.keys()

@@ -31,7 +31,7 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:20]) + (f" and {len(items) - 20} more" if len(items) > 20 else "")
 
 
-def _room_for_normalization(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+def _normalization_entries(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that a network with `takes_normalization` gains by loading `state`, if the model has none yet."""
     ours, theirs = by_plain_key(model.state_dict()), by_plain_key(state)
     if NORMALIZATION[0] in ours or not set(NORMALIZATION) <= theirs.keys():
@@ -40,7 +40,7 @@ def _room_for_normalization(model: nn.Module, state: Mapping[str, Any]) -> dict[
     return {f"{name}.{key}".lstrip("."): state[theirs[key]] for name in takers[:1] for key in NORMALIZATION}
 
 
-def _other_head(present: Mapping[str, Any], missing: list[str], misshaped: Mapping[str, tuple]) -> list[str]:
+def _keys_of_another_head(present: Mapping[str, Any], missing: list[str], misshaped: Mapping[str, tuple]) -> list[str]:
     """The keys at fault, if they are only those of a last layer that is absent or has another number of outputs."""
     # Another width of an inner layer would show in the inputs of the next.
     changes = {(got[:1], want[:1]) if got[1:] == want[1:] else None for got, want in misshaped.values()}
@@ -52,9 +52,12 @@ def _other_head(present: Mapping[str, Any], missing: list[str], misshaped: Mappi
 
 
 def load_state(model: nn.Module, state: Mapping[str, Any], source: object, *, new_head: bool = False) -> list[str]:
-    """Load all of `state` into `model`, or change nothing. With `new_head`, return the keys of one that is left out."""
+    """Load all of `state` into `model`, or change nothing.
+
+    With `new_head`, a last layer that is absent or has other outputs is left as it is, and its keys are returned.
+    """
     state, present = under_our_names(model, state), model.state_dict()
-    present.update(_room_for_normalization(model, state))
+    present.update(_normalization_entries(model, state))
     ours, theirs = by_plain_key(present), by_plain_key(state)
     # BatchNorm's step counter is absent from old files, and evaluation does not use it.
     missing = [key for plain, key in ours.items() if plain not in theirs and "num_batches_tracked" not in key]
@@ -66,15 +69,17 @@ def load_state(model: nn.Module, state: Mapping[str, Any], source: object, *, ne
         if isinstance(present[key], Tensor) and not nn.parameter.is_lazy(present[key])
     }
     misshaped = {key: (got, want) for key, (got, want) in shapes.items() if got != want}
-    head = _other_head(present, missing, misshaped) if new_head and not unexpected else []
+    head = _keys_of_another_head(present, missing, misshaped) if new_head and not unexpected else []
     if not head and (missing or unexpected or misshaped):
-        raise ValueError(_misfit(f"{source} does not fit this {type(model).__name__}", missing, unexpected, misshaped))
+        raise ValueError(
+            _misfit_message(f"{source} does not fit this {type(model).__name__}", missing, unexpected, misshaped)
+        )
     present.update({key: value for key, value in matched.items() if key not in head})
     model.load_state_dict(present)
     return head
 
 
-def _misfit(title: str, missing: list[str], unexpected: list[str], misshaped: Mapping[str, tuple]) -> str:
+def _misfit_message(title: str, missing: list[str], unexpected: list[str], misshaped: Mapping[str, tuple]) -> str:
     shapes = [f"{key} is {got} in the file and {want} in the model" for key, (got, want) in misshaped.items()]
     problems = {"missing": missing, "unexpected": unexpected, "wrong shape": shapes}
     lines = [

@@ -21,7 +21,7 @@ from lightning_utils.callbacks.checkpoint.writer import Writer
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.path import CheckpointPath, local_path
 
-# Version 1 was written from inside the hooks, with nothing left to do at its step.
+# Version 1 wrote its files at once, from inside the hooks, so none were still due.
 STATE = Format("The checkpoint's TemplateCheckpoint state", [lambda old: {**old, "triggers": None, "due": {}}])
 
 
@@ -110,12 +110,13 @@ class TemplateCheckpoint(Writer):
         self.unit, self.overwrite = unit, overwrite
         self.keep_last = None if keep_last is None else whole_number("keep_last", keep_last)
         self._saved, self._superseded, self._due = [], [], Due()
-        self._every_n_steps, self._interval, self._due_at = every_n_train_steps, train_time_interval, 0.0
+        self._every_n_steps, self._interval, self._next_timed_save = every_n_train_steps, train_time_interval, 0.0
         self._number = self._step = 0
-        self._old_score: Tensor | None = None  # the monitored one as the batch began, which is not of its weights
-        self._training = self._pending = self._saved_at_stop = False
+        self._old_score: Tensor | None = None  # the monitored score as the batch began, which is of earlier weights
+        self._training = self._saved_at_stop = False
+        self._pending = False  # a numbered file is due, and waits for a score of the present weights
         self._resumed_triggers: dict[str, Any] | None = None
-        self._job: Job | None = None  # from `setup` to `teardown`; the first callback's serves all
+        self._job: Job | None = None  # from `setup` to `teardown`; all TemplateCheckpoints share the first one's
 
     @property
     def state_key(self) -> str:
@@ -149,7 +150,7 @@ class TemplateCheckpoint(Writer):
         refuse_mixed_imports(self, trainer)
         self._has_fitted |= stage == "fit"
         self._training, self._due, self._resumed_triggers = False, Due(), None
-        ours = _ours(trainer)
+        ours = _template_checkpoints(trainer)
         if sum(other.files.template == self.files.template for other in ours) > 1:
             raise ValueError(f"Two callbacks write to {self.files.template}. Give each its own template.")
         if self.save_last == "link" and local_path(self.files.folder) is None:
@@ -160,11 +161,12 @@ class TemplateCheckpoint(Writer):
         if stage == "fit" and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             on_rank_zero(trainer, lambda: CheckpointPath(self.files.template))
 
-    def _led_job(self) -> Job | None:
+    def _job_if_leader(self) -> Job | None:
+        """The job if this is the Trainer's first TemplateCheckpoint, so that what concerns all is done once."""
         return self._job if self._job is not None and self._job.writers[0] is self else None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (job := self._led_job()) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if (job := self._job_if_leader()) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             job.watch()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -172,7 +174,7 @@ class TemplateCheckpoint(Writer):
         _loop.count_resumed_epoch_once(trainer)
         self._step = self._ranked_at = self._done_at = self._written_at = trainer.global_step
         self._pending = self._saved_at_stop = False
-        self._due_at = time.monotonic() + (self._interval or timedelta()).total_seconds()
+        self._next_timed_save = time.monotonic() + (self._interval or timedelta()).total_seconds()
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         self._superseded = on_rank_zero(trainer, lambda: self._files_ahead(trainer))
@@ -183,15 +185,16 @@ class TemplateCheckpoint(Writer):
             )
         if trainer.global_step == 0 and self._resumed_triggers is None:
             self._saved, self.last_model_path = [], ""
-            self._rank({}, "")
+            self._set_ranking({}, "")
         if trainer.is_global_zero:
             self.files.remove_partials()
         self._training = True
 
     def _files_ahead(self, trainer: Trainer) -> list[str]:
+        """The files of an earlier run that lie beyond the point at which this run starts."""
         assert self._job is not None
         reader, files, step = self._job.reader, self.files, trainer.global_step
-        if self._asked_for_last and not all(other.save_weights_only for other in _ours(trainer)):
+        if self._asked_for_last and not all(other.save_weights_only for other in _template_checkpoints(trainer)):
             return []  # any later files are weights alone, which the restarted job writes again
         start = step if self.unit == "step" else trainer.current_epoch
         ahead = [files.path(number) for number in files.steps() if number > start]
@@ -200,7 +203,7 @@ class TemplateCheckpoint(Writer):
             del ahead[0]
         return [files.last, *ahead] if exists(files.last) and reader.is_beyond(files.last, step) else ahead
 
-    def go_on(self, trainer: Trainer) -> None:
+    def _restore_triggers(self, trainer: Trainer) -> None:
         if (triggers := self._resumed_triggers) is not None:
             self._done_at, self._ranked_at = triggers["done_at"], triggers["ranked_at"]
             self._pending, self._saved_at_stop = triggers["pending"], triggers["saved_at_stop"]
@@ -213,7 +216,7 @@ class TemplateCheckpoint(Writer):
             rank_zero_info(f"Checkpoints are in {self.files.folder}, as {self.files.name}.{best}")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if job := self._led_job():
+        if job := self._job_if_leader():
             job.close()
         self._job, self._due, self._training, self._asked_for_last = None, Due(), False, False
 
@@ -239,8 +242,8 @@ class TemplateCheckpoint(Writer):
         if not self._training or self._step == previous:
             return
         due = bool(self._every_n_steps and self._step // self._every_n_steps > previous // self._every_n_steps)
-        if self._interval is not None and trainer.strategy.broadcast(time.monotonic() >= self._due_at):
-            due, self._due_at = True, time.monotonic() + self._interval.total_seconds()
+        if self._interval is not None and trainer.strategy.broadcast(time.monotonic() >= self._next_timed_save):
+            due, self._next_timed_save = True, time.monotonic() + self._interval.total_seconds()
         if not trainer.is_last_batch and self._is_stopping(trainer):
             due = self._saved_at_stop = True
         self._save(trainer, due)
@@ -287,11 +290,11 @@ class TemplateCheckpoint(Writer):
         return STATE.stamp({**super().state_dict(), **ours})
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if job := self._led_job():
+        if job := self._job_if_leader():
             job.add_to(checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if job := self._led_job():
+        if job := self._job_if_leader():
             job.load(checkpoint)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -306,16 +309,16 @@ class TemplateCheckpoint(Writer):
             return
         self._resumed_triggers = state["triggers"]
         if self._asked_for_last and self._job is not None:
-            self._take_over(Due(**state["due"]), source, self._job.reader)
+            self._take_over_unfinished(Due(**state["due"]), source, self._job.reader)
         present = {*files.steps(), *map(files.step, self._due.writes)}
-        own = [files.step(source)] if is_from_here else []  # a file of an exception was copied before it had a name
+        own = [files.step(source)] if is_from_here else []  # a file saved on an exception does not list itself
         self._saved = [
             number for number in dict.fromkeys([*state["saved"], *own]) if number in present and number is not None
         ]
         scores = {files.in_folder(path): x for path, x in state["best_k_models"].items() if files.step(path) in present}
-        self._rank(scores, files.in_folder(state["best_model_path"]))
+        self._set_ranking(scores, files.in_folder(state["best_model_path"]))
         self.last_model_path = files.in_folder(state["last_model_path"])
 
 
-def _ours(trainer: Trainer) -> list[TemplateCheckpoint]:
+def _template_checkpoints(trainer: Trainer) -> list[TemplateCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, TemplateCheckpoint)]

@@ -16,7 +16,7 @@ _FREE_SECONDS, _SHARE_OF_THE_RUN = 2.0, 0.02
 
 @dataclass
 class Fallback:
-    """Copying takes time, so it is done at each step only until that exceeds a fiftieth of the run's."""
+    """The copy is renewed at each step, as long as all copying has taken no more than a fiftieth of the run's time."""
 
     checkpoints: dict[bool, dict[str, Any]] = field(default_factory=dict)  # by `weights_only`
     _began: float = field(default_factory=time.monotonic)
@@ -30,7 +30,7 @@ class Fallback:
         start = time.monotonic()
         collected = {weights_only: collect_checkpoint(trainer, weights_only) for weights_only in kinds}
         if trainer.is_global_zero:
-            copies: dict[int, Any] = {}  # so that the device does not hold a second model
+            copies: dict[int, Any] = {}  # tensors are copied to the CPU, or the device would hold a second model
             apply_to_collection(collected, Tensor, lambda x: copies.setdefault(id(x), x.detach().to("cpu", copy=True)))
             self.checkpoints = copy.deepcopy(collected, copies)
         self._spent += time.monotonic() - start

@@ -92,6 +92,7 @@ def newest_state(reader: Reader, templates: Sequence[Files], others: Sequence[st
 
 
 def _progress(checkpoint: dict[str, Any]) -> tuple[int, int, bool, bool]:
+    """A key that orders checkpoints by their training. At a tie, a whole state wins, and an epoch's end most."""
     point = POSITION.read(checkpoint[KEY])["point"] if KEY in checkpoint else None
     return *steps_and_batches(checkpoint), point is not None, point == "epoch"
 
@@ -101,7 +102,7 @@ def _run_of(checkpoint: dict[str, Any]) -> str | None:
 
 
 def _is_of_these_files(checkpoint: dict[str, Any], templates: Sequence[Files], has_files: bool) -> bool:
-    """Whether its run wrote to these folders. If that run's files are gone, the user has started afresh."""
+    """Whether the run of a requeue file wrote to these folders. If its files are gone, the user has started afresh."""
     if has_files and _run_of(checkpoint) is not None:
         return True
     folders, states = {files.folder for files in templates}, checkpoint.get("callbacks", {}).values()

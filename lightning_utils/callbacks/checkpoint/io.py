@@ -55,6 +55,8 @@ def is_intact(path: str) -> bool:
 
 
 class _TakesItems(type):
+    """Lets a pickle set items on the class `_Unread` itself, which is also each of its instances."""
+
     def __setitem__(cls, key: Any, value: Any) -> None:
         pass
 

@@ -38,9 +38,9 @@ class Job:
         self.run: str | None  # the same for all starts of one job, or None for one that 0.1 began
         self.run, self.seed = trainer.strategy.broadcast((secrets.token_hex(8), chosen_seed()))
         self.resumed: dict[str, Any] | None = None  # the position in the checkpoint
-        self._whole: dict[str, Any] = {"point": None}  # what a checkpoint gets that is saved now
-        self._has_chosen = False  # the Tuner opens files of its own afterwards
-        self._step = 0  # before the latest batch
+        self._whole: dict[str, Any] = {"point": None}  # the position to store in a checkpoint that is saved now
+        self._has_chosen = False  # only the first file is chosen, since the Tuner opens its own afterwards
+        self._step = 0  # the global step before the latest batch
         self._fallback, self._signals = Fallback(), _loop.Signals(trainer)
         self._wrappers = ExitStack()
         self._wrappers.enter_context(_loop.choosing_the_checkpoint(trainer, self._choose))
@@ -56,6 +56,7 @@ class Job:
     # Resuming
 
     def _choose(self, path: Any, weights_only: bool | None) -> Any:
+        """The file to open in the place of `path`: for `ckpt_path="last"`, the newest state of all the job's files."""
         trainer, fitting = self.trainer, self.trainer.state.fn == "fit"
         self.reader = Reader(trainer.strategy.checkpoint_io, weights_only)
         if not self.wants_last or self._has_chosen:
@@ -93,7 +94,7 @@ class Job:
         self._step, self._switches = trainer.global_step, Switches(trainer.lightning_module)
         if position is None or position["point"] is None:
             return None
-        # Naming a file is a wish to go on. Running the same command again is not.
+        # A job that was told to stop stays stopped if its command is only run again. Naming a file overrides that.
         if position["should_stop"] and self.wants_last:
             trainer.should_stop = True
             rank_zero_info(
@@ -101,7 +102,7 @@ class Job:
             )
         return position["point"]
 
-    def on_going_on(self) -> None:
+    def after_the_start_hooks(self) -> None:
         trainer, position, self.resumed = self.trainer, self.resumed, None
         if position is None:
             return
@@ -115,10 +116,10 @@ class Job:
         self._switches.set(position["switches"])
         restore_rank(trainer, position["ranks"])
         for writer in self.writers:
-            writer.go_on(trainer)
-        if any(writer.has_work() for writer in self.writers):  # the kill came between two files of one state
+            writer.on_resumed(trainer)
+        if self._has_work():  # the kill came between two files of one state
             self._whole = position
-            self._carry_out()
+            self._write_and_remove()
             self._whole = {"point": None}
             restore_rank(trainer, position["ranks"])
 
@@ -133,13 +134,15 @@ class Job:
         trainer, writers = self.trainer, self.writers
         is_in_a_window = point == "batch" and trainer.global_step == self._step and not _loop.is_epoch_over(trainer)
         self._step = trainer.global_step
-        # A ranked file is written at once, before an epoch's last hooks can change the weights that were scored.
-        if (is_in_a_window or (point == "batch" and _loop.is_epoch_over(trainer))) and not any(
-            writer.has_work() and (writer.monitor is not None or is_in_a_window) for writer in writers
-        ):
+        if is_in_a_window and not self._has_work():
+            return
+        # After an epoch's last batch, files wait for the epoch's end. A ranked one does not, since the hooks in
+        # between could change the weights that were scored.
+        has_ranked_work = any(writer.has_work() and writer.monitor is not None for writer in writers)
+        if point == "batch" and _loop.is_epoch_over(trainer) and not has_ranked_work:
             return
         on_exception = [writer for writer in writers if writer.save_on_exception]
-        terminated, requeued, too_dear = self._on_any_rank(
+        terminated, requeued, copy_is_too_slow = self._on_any_rank(
             self._signals.terminated, self._signals.requeued, not self._fallback.is_affordable()
         )
         if is_in_a_window:
@@ -147,10 +150,10 @@ class Job:
         for writer in on_exception if terminated else ():
             writer.save_before_stopping(trainer, point)
         kinds = {writer.save_weights_only for writer in on_exception}
-        renews = kinds and self._is_replicated() and not (too_dear or terminated or is_in_a_window)
-        if requeued or renews or any(writer.has_work() for writer in writers):
+        renews = kinds and self._is_replicated() and not (copy_is_too_slow or terminated or is_in_a_window)
+        if requeued or renews or self._has_work():
             with self._as_whole(point, is_in_a_window):
-                self._carry_out()
+                self._write_and_remove()
                 if renews:
                     self._fallback.renew(trainer, kinds)
                 if requeued:
@@ -158,10 +161,13 @@ class Job:
         if terminated:
             self._signals.terminate()
 
-    def _carry_out(self) -> None:
-        """Each file lists all that is due with it, so that a restart can finish what a kill cuts short."""
+    def _has_work(self) -> bool:
+        return any(writer.has_work() for writer in self.writers)
+
+    def _write_and_remove(self) -> None:
+        """Do all that is due. Each file lists the rest, so that a restart can finish what a kill cuts short."""
         trainer = self.trainer
-        if not any(writer.has_work() for writer in self.writers):
+        if not self._has_work():
             return
         for logger in trainer.loggers:  # or a restart would leave a gap in what they hold
             logger.save()
@@ -171,6 +177,7 @@ class Job:
 
     @contextmanager
     def _as_whole(self, point: Point, is_in_a_window: bool) -> Iterator[None]:
+        """Inside the block, each checkpoint that is collected gets the position from which to resume exactly."""
         trainer = self.trainer
         # A Timer decides again from its own state, so that a higher `max_time` extends the job.
         timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ POSITION = Format("The checkpoint's restart state")
 
 
 def state_of_each_rank(trainer: Trainer, with_gradients: bool) -> list[dict[str, Any]]:
-    """In tensors and plain types, which load under `weights_only`. All ranks must call this together."""
+    """That state in tensors and plain types, which `weights_only` loads. All ranks must call this together."""
     generator = np.random.get_state(legacy=False)
     mine: dict[str, Any] = {
         "torch": torch.get_rng_state(),
@@ -29,7 +29,7 @@ def state_of_each_rank(trainer: Trainer, with_gradients: bool) -> list[dict[str,
     device = trainer.strategy.root_device
     if hasattr(backend := torch.get_device_module(device), "get_rng_state"):
         mine[device.type] = backend.get_rng_state(device)
-    # DDP copies the first rank's buffers before most calls, but not all. Only on the CPU is that worth the room.
+    # DDP copies the first rank's buffers before most calls, but not all. Only on the CPU is each rank's worth storing.
     if isinstance(trainer.model, DistributedDataParallel) and device.type == "cpu":
         mine["shares_buffers_next"] = trainer.model.require_forward_param_sync
         mine["buffers"] = {} if trainer.is_global_zero else {key: _on_cpu(x) for key, x in _buffers(trainer).items()}
@@ -67,7 +67,7 @@ def _optimized(trainer: Trainer) -> list[Tensor]:
 
 
 def _buffers(trainer: Trainer) -> dict[str, Tensor]:
-    """Those of the model, and of any copy of it that a callback holds, such as an average."""
+    """The buffers of the model, and of any copy of it that a callback holds, such as an average."""
     found = dict(trainer.lightning_module.named_buffers())
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for name, held in vars(callback).items():

@@ -7,7 +7,7 @@ from torch import nn
 
 
 class Switches:
-    """Compares a model with how it was as its training began. What the user sets before that is theirs to change."""
+    """Tracks the flags that changed since training began. Earlier settings are left to the script that resumes."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -1,5 +1,6 @@
 """Carry out what is due to one template's files, and keep track of which are this run's."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -20,11 +21,16 @@ class Writer(DeferringCheckpoint):
     unit: str
     keep_last: int | None
     _saved: list[int]  # the numbers that this run wrote
-    _superseded: list[str]  # an earlier run's files, to go after the first good save
+    _superseded: list[str]  # an earlier run's files, which are removed after the first good save
     _written_at = 0  # the step of the last file
 
-    def go_on(self, trainer: Trainer) -> None:
-        """The run goes on from a whole state, whose logged scores are back."""
+    @abstractmethod
+    def _restore_triggers(self, trainer: Trainer) -> None:
+        """Set what decides when to save to what the checkpoint has stored of it."""
+
+    def on_resumed(self, trainer: Trainer) -> None:
+        """Called by the job when a run resumes from a whole state, once that state's logged scores are restored."""
+        self._restore_triggers(trainer)
 
     def number(self, step: int, epoch: int) -> int:
         """The number of a file from that step, in or at the end of that epoch."""
@@ -40,13 +46,13 @@ class Writer(DeferringCheckpoint):
             self._due.removals += [self.files.path(number) for number in self._saved[: -self.keep_last]]
             del self._saved[: -self.keep_last]
 
-    def _take_over(self, due: Due, source: str, reader: Reader) -> None:
-        """Make due again what a kill has left undone of that which was due with the file `source`."""
+    def _take_over_unfinished(self, due: Due, source: str, reader: Reader) -> None:
+        """Take over the writes and removals that were `due` with the file `source`, and that a kill has left undone."""
 
         def is_written(path: str) -> bool:
-            if path == source or not exists(path):
-                return path == source
-            return reader.read(path)["global_step"] == reader.read(source)["global_step"]
+            if path == source:
+                return True
+            return exists(path) and reader.read(path)["global_step"] == reader.read(source)["global_step"]
 
         writes, removals = ([self.files.in_folder(path) for path in paths] for paths in (due.writes, due.removals))
         self._due = Due(
@@ -65,7 +71,10 @@ class Writer(DeferringCheckpoint):
         return bool(self._due.writes)
 
     def remove_due(self, trainer: Trainer, with_superseded: bool) -> None:
-        """Superseded files go after any callback's save, or "last" might find the old run's in one that saves less."""
+        """Remove the files that are due to go and, `with_superseded`, those of the run that this one overwrites.
+
+        The latter go once any callback has saved. Otherwise "last" might find them under a template that saves rarely.
+        """
         unwanted, kept = self._due.removals, [*self._due.writes, self._due.link_to and self.files.last]
         if with_superseded:
             unwanted, self._superseded = [*reversed(self._superseded), *unwanted], []
@@ -75,6 +84,7 @@ class Writer(DeferringCheckpoint):
         self._due = Due()
 
     def save_before_stopping(self, trainer: Trainer, point: Point) -> None:
+        """Make a file of the present state due before SIGTERM ends the run, unless that state is saved already."""
         path = self.files.path(self.number(trainer.global_step, trainer.current_epoch - (point == "epoch")))
         if self._written_at != trainer.global_step and path not in self.best_k_models:
             done_at = self._done_at
@@ -95,7 +105,8 @@ class Writer(DeferringCheckpoint):
         self.best_model_path = self.best_model_path if self.monitor else path
         rank_zero_info(f"The state after step {step} is saved in {path}.")
 
-    def _rank(self, scores: dict[str, Tensor], newest: str) -> None:
+    def _set_ranking(self, scores: dict[str, Tensor], newest: str) -> None:
+        """Set ModelCheckpoint's ranking from each file's score. Without scores, `newest` counts as the best."""
         order = sorted(scores, key=lambda path: float(scores[path]), reverse=self.mode == "max")
         self.best_k_models = scores
         self.best_model_path = order[0] if order else newest
