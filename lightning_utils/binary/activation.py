@@ -52,7 +52,7 @@ class BinaryActivation(FollowsProgress):
             x = x + by_channel(self.shift, x)
         if torch.jit.is_scripting():
             return _sign(x)  # a script is for inference, and passes no gradient
-        else:  # which a script does not compile
+        else:  # with an explicit `else`, TorchScript does not compile this branch
             return self._with_slope(x) if torch.is_grad_enabled() else _sign(x)
 
     def _with_slope(self, x: Tensor) -> Tensor:
@@ -96,17 +96,17 @@ class _Sign(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, flat: bool) -> Tensor:
+    def forward(x: Tensor, is_ste: bool) -> Tensor:
         return _sign(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0])
-        ctx.flat = inputs[1]
+        ctx.is_ste = inputs[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         magnitude = ctx.saved_tensors[0].detach().abs()
-        if ctx.flat:
+        if ctx.is_ste:
             return grad * (magnitude.le_(1) if magnitude.is_cpu else magnitude <= 1), None
         return grad * magnitude.mul_(-2).add_(2).relu_(), None

@@ -51,9 +51,10 @@ class Bop(Optimizer):
         if not any(isinstance(group, dict) and group.get("binary") for group in groups):
             raise ValueError("Bop must know which weights are binary. Pass it `binary_parameter_groups(model)`.")
         self._adaptivity = real_number("adaptivity", adaptivity, 1)
-        self._unsigned: dict[Tensor, Tensor] = {}  # until the first step, which shows what is trained
-        for_adam = {"lr": real_number("lr", lr), "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
-        super().__init__(groups, {**for_adam, "threshold": real_number("threshold", threshold)})
+        # The binary weights' earlier values, kept until the first step shows which of them are trained.
+        self._unsigned: dict[Tensor, Tensor] = {}
+        adam_defaults = {"lr": real_number("lr", lr), "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+        super().__init__(groups, {**adam_defaults, "threshold": real_number("threshold", threshold)})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         is_binary = param_group.get("binary")

@@ -67,7 +67,7 @@ def binary_layers(
     if selection != Selection.of() or (run := run_of(model)) is None:
         return selection.choose(model)
     if run.weights is not None:
-        chosen = {layer for weight in run.weights.in_use() for layer in weight.layers.values()}
+        chosen = run.weights.layers_in_use()
     else:  # the optimizers are being made, and `model` is what one of them will train
         names = run.plan.layer_names(run.model, [set(model.parameters())], run.record)
         chosen = set(map(run.model.get_submodule, names))

@@ -36,7 +36,7 @@ class Levels:
 
 def find_levels(weight: Tensor, layout: Layout | None = None) -> Levels | None:
     """The levels of a binary or ternary weight, or None for any other. Without `layout`, each is tried."""
-    if weight.ndim < 2 or not weight.is_floating_point() or weight.numel() == 0:
+    if not _has_filters(weight):
         return None
     weight = weight.detach()
     # The first filter rules out a real weight, at a fraction of the cost.
@@ -50,6 +50,10 @@ def find_levels(weight: Tensor, layout: Layout | None = None) -> Levels | None:
             if (levels := find(candidate.by_filter(weight).flatten(1), candidate)) is not None:
                 return levels
     return None
+
+
+def _has_filters(weight: Tensor) -> bool:
+    return weight.ndim >= 2 and weight.is_floating_point() and weight.numel() > 0
 
 
 def _layouts(weight: Tensor) -> Iterator[Layout]:
@@ -83,7 +87,7 @@ def _two_or_three_values(rows: Tensor, layout: Layout) -> Levels | None:
 
 
 def count_magnitudes(filters: Tensor) -> float:
-    """How many magnitudes a filter has on average, of the first 64, where rounding errors do not count."""
+    """The mean number of different magnitudes in each of the first 64 filters. Rounding errors are no difference."""
     ordered = filters.detach()[:64].flatten(1).abs().float().sort(1).values
     rounding = 16 * torch.finfo(torch.float32).eps * ordered[:, -1:]
     return 1 + float((ordered.diff(dim=1) > rounding).sum()) / len(ordered)
@@ -91,7 +95,7 @@ def count_magnitudes(filters: Tensor) -> float:
 
 def has_many_levels(weight: Tensor) -> bool:
     """Whether `weight` is quantized, by the look of it, but to more levels than three and up to eight bits."""
-    if weight.ndim < 2 or not weight.is_floating_point() or weight.numel() == 0 or find_levels(weight):
+    if not _has_filters(weight) or find_levels(weight):
         return False
     by_filter = (layout.by_filter(weight) for layout in (Layout(), Layout(transposed=True)))
     return any(1 < count_magnitudes(filters) <= min(129, math.prod(filters.shape[1:]) / 2) for filters in by_filter)

@@ -13,7 +13,7 @@ Layers = list[nn.Module]
 
 
 def parts(model: nn.Module, layers: Sequence[nn.Module]) -> dict[str, Layers]:
-    """Divide `layers` among the outermost submodules that do so. A Sequential is one chain, and stays whole."""
+    """Group `layers` by submodule, at the outermost level that has several with layers. A Sequential stays whole."""
     name, left = "", set(layers)
     while not isinstance(model, nn.Sequential):
         children = dict(_children(model, name))

@@ -79,7 +79,7 @@ def _unpack(parts: Mapping[str, Tensor], shape: list[int], transposed: bool, gro
 
 
 def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> str:
-    """Over all that the file says. Version 1 has no `metadata` in it, and of a tensor only the name and the bytes."""
+    """A CRC of the whole file. Version 1, with `metadata=None`, covers only each tensor's name and bytes."""
     others = sorted((name, text) for name, text in (metadata or {}).items() if name != "crc32")
     checksum = zlib.crc32("".join(name + text for name, text in others).encode())
     for key in sorted(tensors):
@@ -125,7 +125,8 @@ def pack_state(
     for key, value in state.items():
         if key in tied:
             for keys in vars(report).values():
-                keys += [key] * (tied[key] in keys)
+                if tied[key] in keys:
+                    keys.append(key)
             continue
         tensor = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         if (levels := find_levels(tensor) if key.endswith("weight") else None) is None:
@@ -198,7 +199,7 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def is_packed(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:
-    """Whether a safetensors file is one of ours, even if one of the signs of that is damaged."""
+    """Whether a safetensors file is one of ours, even if damage has changed one of the marks of that."""
     has_our_fields = {"packed", "crc32"} <= metadata.keys()
     return metadata.get("format") == PACKED_FORMAT or has_our_fields or any(key.endswith(":signs") for key in tensors)
 

@@ -21,10 +21,15 @@ class Usage:
     input_ndim: int = 0
 
 
+def as_arguments(example_input: Any) -> tuple[Any, ...]:
+    """The arguments of a model's call, from one tensor or from a tuple of them."""
+    return example_input if isinstance(example_input, tuple) else (example_input,)
+
+
 def run(model: nn.Module, example_input: Any) -> Any:
     """Call `model` without gradients on a tensor, or on a tuple of arguments."""
     with torch.no_grad():
-        return model(*example_input) if isinstance(example_input, tuple) else model(example_input)
+        return model(*as_arguments(example_input))
 
 
 def is_signs(x: Tensor) -> bool:

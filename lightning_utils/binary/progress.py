@@ -9,7 +9,7 @@ UNKNOWN_LENGTH = (
 
 
 class FollowsProgress(nn.Module):
-    """A module that training keeps told of how far the run is."""
+    """A module whose `progress` the training keeps up to date."""
 
     __jit_unused_properties__ = ("progress",)
     _progress: float | None = 0.0

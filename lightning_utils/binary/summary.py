@@ -11,7 +11,7 @@ from lightning_utils.binary.layout import is_weighted, weight_of
 from lightning_utils.binary.levels import find_levels, has_many_levels
 from lightning_utils.binary.operations import count_operations
 from lightning_utils.binary.packing import packed_parts
-from lightning_utils.binary.probe import probe
+from lightning_utils.binary.probe import as_arguments, probe
 
 _HEADER = ("layer", "type", "weight bits", "input bits", "parameters", "bytes", "multiply-adds")
 
@@ -121,7 +121,6 @@ def binary_summary(model: nn.Module, example_input: Tensor | tuple[Any, ...]) ->
                 continue
             count = sum(tensor.numel() for tensor in parameters)
             rows.append(Row(name, type(module).__name__, weight_bits, input_bits, count, size, work))
-    arguments = example_input if isinstance(example_input, tuple) else (example_input,)
-    samples = next((max(len(x), 1) for x in arguments if isinstance(x, Tensor) and x.ndim > 1), 1)
+    samples = next((max(len(x), 1) for x in as_arguments(example_input) if isinstance(x, Tensor) and x.ndim > 1), 1)
     bops, total = operations.binary.total(), operations.total.total()
     return Summary(rows, float_bytes, bops // samples, (total - bops) // samples, more_levels)

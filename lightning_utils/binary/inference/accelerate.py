@@ -19,7 +19,7 @@ from lightning_utils.binary.inference.step import Step
 from lightning_utils.binary.inference.tracing import leaves, trace
 from lightning_utils.binary.layout import Layout, is_weighted, weight_of, weighted_layers
 from lightning_utils.binary.levels import find_levels
-from lightning_utils.binary.probe import Usage, probe
+from lightning_utils.binary.probe import Usage, as_arguments, probe
 
 
 @torch.inference_mode(False)
@@ -52,8 +52,7 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
     """
     import_extra("llvmlite", "fast")
     fast = copy.deepcopy(model).cpu().eval().requires_grad_(False)
-    arguments = example_input if isinstance(example_input, tuple) else (example_input,)
-    example = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in arguments)
+    example = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in as_arguments(example_input))
     usage, expected = probe(fast, _copies(example))
     reasons = {name: _why_float(layer, usage[layer]) for name, layer in weighted_layers(fast).items()}
     report = {name: f"float: {reason}" if reason else "popcount" for name, reason in reasons.items()}
@@ -68,7 +67,7 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
         width = max(map(len, report), default=0)
         print("\n".join(f"{name or 'model':<{width}}  {outcome}" for name, outcome in report.items()))
     if "popcount" in report.values():
-        _compare(fast(*_copies(example)), expected)  # which compiles the kernels
+        _warn_if_different(fast(*_copies(example)), expected)  # this first call also compiles the kernels
     else:
         warnings.warn(
             "No layer has both binary weights and binary inputs, so the copy is no faster. "
@@ -124,7 +123,8 @@ def _calls_within(module: nn.Module, example: tuple[Any, ...]) -> Calls:
     def before(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not (running or kwargs):
             calls.setdefault(part, _copies(args))
-        running.extend([part] * bool(running or not kwargs))
+        if running or not kwargs:
+            running.append(part)
 
     def after(part: nn.Module, *_: Any) -> None:
         if running and running[-1] is part:
@@ -174,7 +174,7 @@ def _checked_graph(module: nn.Module, example: tuple[Any, ...]) -> fx.Graph:
     return graph
 
 
-def _compare(result: Any, expected: Any) -> None:
+def _warn_if_different(result: Any, expected: Any) -> None:
     for ours, theirs in zip(leaves(result), leaves(expected), strict=True):
         if not (isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel()):
             continue

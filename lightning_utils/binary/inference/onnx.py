@@ -112,7 +112,10 @@ def _exported(model: nn.Module, example: Tensor) -> "onnx.ModelProto":
 
 
 def _pack_weights(graph: "onnx.GraphProto") -> bool:
-    """The exporter folds a BatchNorm into its convolution, which leaves each filter as many levels as it had."""
+    """Pack the low-bit weights, and return whether there were any.
+
+    The exporter folds a BatchNorm into its convolution, which leaves each filter as many levels as it had.
+    """
     from onnx import numpy_helper
 
     unpacking = _Unpacking()
@@ -179,7 +182,7 @@ class _Unpacking:
 
 
 def _shrunk(values: Tensor) -> np.ndarray:
-    """With length 1 in each dimension along which it does not change."""
+    """`values` with length 1 in each dimension along which they do not change."""
     for dim in range(values.ndim):
         first = values.narrow(dim, 0, 1)
         values = first if bool((values == first).all()) else values

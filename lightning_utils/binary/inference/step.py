@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     from lightning_utils.binary.inference.kernels.kernel import Kernel
     from lightning_utils.binary.inference.kernels.products import Product
 
-_MOST_PLANS = 32
+_MOST_CACHED_PLANS = 32
 _CACHE_LINE = 64  # bytes
 _NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
-_LEAST_FOR_A_THREAD = 20_000  # in the units of `_Plan.work`, about ten microseconds
+_LEAST_WORK_FOR_A_THREAD = 20_000  # in the units of `_Plan.work`, about ten microseconds
 
 
 class Bits(NamedTuple):
@@ -68,7 +68,7 @@ class _Plan(NamedTuple):
     def run(self, images: int, data: Tensor, tensors: list[Tensor]) -> list[int]:
         """Run the kernel on the input `data`, with the shortcuts and outputs. Return the images with a stray sign."""
         total = images * self.pixels
-        parts = min(torch.get_num_threads(), total * self.work // _LEAST_FOR_A_THREAD or 1, total)
+        parts = min(torch.get_num_threads(), total * self.work // _LEAST_WORK_FOR_A_THREAD or 1, total)
         # A byte for each image, and from the next cache line on the kernel's scratch.
         memory = bytearray(images + _CACHE_LINE + parts * self.kernel.scratch_size)
         strays = ctypes.addressof(ctypes.c_char.from_buffer(memory))
@@ -83,7 +83,7 @@ class Step:
     """Calling it with its input and its shortcuts returns the floats, if it keeps them, and then each branch's Bits.
 
     Args:
-        channels: Those that the operations work on.
+        channels: The number of channels that the operations work on.
         conv: The convolution, whose input is Bits if it is binary. Without one, the input is a map.
         trunk: The operations that follow.
         keeps_floats: Whether their result is needed as it is.
@@ -110,11 +110,11 @@ class Step:
         return self.conv is not None and self.conv.filters.are_signs
 
     @property
-    def _to_the_trunks_end(self) -> list[Op]:
+    def _conv_and_trunk(self) -> list[Op]:
         return [self.conv, *self.trunk] if self.conv else self.trunk
 
     def __repr__(self) -> str:
-        chains = self._to_the_trunks_end, *self.branches
+        chains = self._conv_and_trunk, *self.branches
         trunk, *branches = (" > ".join(type(op).__name__ for op in ops) for ops in chains)
         return f"Step({trunk}: {', '.join(['floats'] * self.keeps_floats + branches)})"
 
@@ -138,6 +138,7 @@ class Step:
         return results
 
     def _trunk_of(self, images: list[int], results: list[Any], source: Any, shortcuts: Sequence[Tensor]) -> Tensor:
+        """The trunk's floats for some images: from the results if it keeps them, and otherwise computed again."""
         if self.keeps_floats:
             return results[0][images]
         inputs = source.in_float(images) if isinstance(source, Bits) else source[images]
@@ -146,7 +147,7 @@ class Step:
     def in_float(self, x: Tensor, *shortcuts: Tensor) -> Tensor:
         """The trunk's result, by plain torch."""
         remaining = iter(shortcuts)
-        for op in self._to_the_trunks_end:
+        for op in self._conv_and_trunk:
             x = op(x, next(remaining)) if isinstance(op, Add) else op(x)
         return x
 
@@ -164,7 +165,7 @@ class Step:
         return floats if shape[1] == self.channels else floats.zero_()
 
     def _run(self, source: Any, shortcuts: Sequence[Tensor]) -> tuple[list[Any], list[int]]:
-        """The kernel's results, and the images in which it met a stray sign. In a small step, each call here counts."""
+        """The kernel's results, and the images in which it met a stray sign. Python's overhead matters here."""
         whole = source.shape
         plan = self._plan_for(whole[1:])
         _check_shapes(shortcuts, shape := (whole[0], *plan.shape))
@@ -183,7 +184,7 @@ class Step:
         if (known := self._plans.get(size)) is not None:
             return known
         shape = (0, *size)
-        for op in self._to_the_trunks_end:
+        for op in self._conv_and_trunk:
             if min((shape := op.output_shape(shape))[1:]) < 1:
                 raise OtherInputError("the image is too small")
         if (
@@ -215,8 +216,8 @@ class Step:
             (pixels, math.prod(size[1:]), *(0 if x is None else x.data_ptr() for x in tables)),
             tables,
         )
-        # Other threads keep the dict, and so the tables, that they have.
-        self._plans = {**(self._plans if len(self._plans) < _MOST_PLANS else {}), size: plan}
+        # The dict is replaced and not edited, so that other threads keep the tables that they are using.
+        self._plans = {**(self._plans if len(self._plans) < _MOST_CACHED_PLANS else {}), size: plan}
         return plan
 
     def _kernel(self) -> "Kernel":
@@ -254,6 +255,7 @@ def _baselines(filters: Filters, patterns: np.ndarray) -> Tensor:
 
 
 def _arranged(filters: Filters, product: "Product") -> Tensor:
+    """The filters' bytes in the order in which `product` reads them. The result is cached."""
     if (weights := filters.arranged.get(product)) is None:
         rows = filters.values.flatten(1).contiguous().numpy().view(np.uint8)
         rows = np.pad(rows, [(0, product.padded_outputs - len(rows)), (0, product.patch_size - rows.shape[1])])

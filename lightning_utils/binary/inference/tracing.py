@@ -108,8 +108,8 @@ class _Value(fx.Proxy):
             shape = partial(tracer.record, shape_of, self)
             return shape() if name == "shape" else lambda dim=None: shape() if dim is None else shape()[dim]
         if name in ("ndim", "dim", "ndimension"):
-            if tracer.has_squeezed:  # which alone lets the number of dimensions depend on the sizes
-                bool(tracer.record(len, self.shape) == self.example.ndim)
+            if tracer.has_squeezed:  # only after `squeeze` can the number of dimensions depend on the sizes
+                bool(tracer.record(len, self.shape) == self.example.ndim)  # `bool` records this as a check
             return attribute
         return partial(tracer.record, Method(name), self) if callable(attribute) else tracer.record(getattr, self, name)
 

@@ -24,7 +24,7 @@ class Quantizer(FollowsProgress):
     [[1.0, -1.0]]
     """
 
-    def __init__(self) -> None:  # a Module's would offer arguments that it then refuses
+    def __init__(self) -> None:  # `nn.Module.__init__` shows `*args` and `**kwargs`, which it then refuses
         super().__init__()
 
     def setup(self, weight: Tensor) -> None:

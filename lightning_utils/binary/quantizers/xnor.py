@@ -106,7 +106,8 @@ class _ScaledSigns(torch.autograd.Function):
         if not ctx.scale:
             return grad, None, None, None
         n, c = real[0].numel(), ctx.kept_share
-        # The first is the second in one pass. Clamped weights lie on the bounds, where devices need not agree on it.
+        # `hardtanh_backward` masks the gradient in one pass. It serves only on the CPU, since devices may differ at
+        # exactly -1 and 1, where clamped weights lie.
         inside = torch.ops.aten.hardtanh_backward(grad, real, -1, 1) if real.is_cpu else grad * (real.abs() < 1)
         if ctx.gradient == "normalized":
             inverse = alpha.reciprocal().nan_to_num_(posinf=0)

@@ -26,7 +26,7 @@ def bake(weights: Weights, steps: int) -> Record:
     for weight, values in baked.items():
         write(weight.parameter, values)
         weight.is_baked = True
-    weights.switch()
+    weights.update_quantizing()
     return weights.record
 
 
@@ -43,7 +43,7 @@ def baked_for_now(weights: Weights, chosen: Sequence[QuantizedWeight]) -> Iterat
 
 @contextmanager
 def _baked_for_now(weight: QuantizedWeight) -> Iterator[None]:
-    """The values get memory of their own, so that a state dict from inside the block keeps them."""
+    """The baked values get memory of their own, so that a state dict from inside the block keeps them."""
     parameter, flags = weight.parameter, (weight.quantizing, weight.is_baked)
     put = write if is_sharded(parameter) else lambda target, values: setattr(target, "data", values)
     with torch.inference_mode(parameter.is_inference()):
@@ -60,7 +60,7 @@ def _baked_for_now(weight: QuantizedWeight) -> Iterator[None]:
 def baked_state(weights: Weights, state: Mapping[str, Any], steps: int) -> tuple[dict[str, Any], Record]:
     """A state dict of the model with baked weights in it, and the record of that. `state` is not changed."""
     weights.reshard()
-    for weight in weights.all:  # `state` itself is no cause for a warning
+    for weight in weights.all:  # `state` is about to be baked, so it must not cause the warning of real weights
         weight.times_in_state_dict = max(weight.times_in_state_dict - len(weight.keys), 0)
     keys = {weight: _keys_in(state, weight) for weight in weights.in_use()}
     if weights.sharded:  # `state` has only shards, or nothing at all
@@ -71,12 +71,13 @@ def baked_state(weights: Weights, state: Mapping[str, Any], steps: int) -> tuple
     baked, record = _baked_and_record(weights, present, steps)
     result = copy.copy(state) if isinstance(state, dict) else dict(state)  # with the versions that torch notes on it
     for weight, values in baked.items():
-        result.update(dict.fromkeys(keys[weight], placed_like(values, state[keys[weight][0]])) if keys[weight] else {})
+        if its_keys := keys[weight]:
+            result.update(dict.fromkeys(its_keys, placed_like(values, state[its_keys[0]])))
     return result, record
 
 
 def _keys_in(state: Mapping[str, Any], weight: QuantizedWeight) -> list[str]:
-    """FSDP2 takes the mark of a compiled module out of the keys."""
+    """The keys of `weight` in `state`. FSDP2 leaves out the `_orig_mod.` of a compiled module."""
     return [found for key in weight.keys for found in (key, key.replace("_orig_mod.", "")) if found in state]
 
 
@@ -85,11 +86,11 @@ def _find_renamed(
 ) -> dict[QuantizedWeight, list[str]]:
     """The keys under which `state` has the values of the `missing` weights. They may also have been left out."""
     known = dict(weights.model.named_parameters(remove_duplicate=False)) if missing else state
-    strange = {key: value for key, value in state.items() if key not in known and isinstance(value, Tensor)}
+    unknown = {key: value for key, value in state.items() if key not in known and isinstance(value, Tensor)}
     found = {}
     for weight in missing:
-        alike = [key for key, value in strange.items() if value.shape == weight.parameter.shape]
-        found[weight] = [key for key in alike if torch.equal(strange[key], weight.parameter.to(strange[key]))]
+        alike = [key for key, value in unknown.items() if value.shape == weight.parameter.shape]
+        found[weight] = [key for key in alike if torch.equal(unknown[key], weight.parameter.to(unknown[key]))]
         if alike and not found[weight] and weight.quantizing:
             warnings.warn(
                 f"The state dict lacks the key {weight.keys[:1]}. If it has those weights under another name, they are "

@@ -70,15 +70,15 @@ def _passes_gradient(weight: QuantizedWeight) -> bool:
         quantized = weight.rehearse(filters, training=True)
         if not quantized.requires_grad:
             return False
-        pull = _pull_across(quantized.detach())
-        (gradient,) = torch.autograd.grad(quantized, filters, pull, allow_unused=True)
+        upstream = _gradient_orthogonal_to(quantized.detach())
+        (gradient,) = torch.autograd.grad(quantized, filters, upstream, allow_unused=True)
     if filters[0].numel() == 1 or not quantized.detach().any():  # such a layer has only its scales to learn
         return True
     return gradient is not None and not gradient.abs().max() <= 1e-5
 
 
-def _pull_across(quantized: Tensor) -> Tensor:
+def _gradient_orthogonal_to(quantized: Tensor) -> Tensor:
     """A random gradient that no change of a filter's scale could follow, so that only its levels can."""
-    rows, pull = quantized.flatten(1), torch.randn_like(quantized).flatten(1)
-    along = (pull * rows).sum(1, keepdim=True) / rows.square().sum(1, keepdim=True)
-    return (pull - along.nan_to_num() * rows).view(quantized.shape)
+    rows, upstream = quantized.flatten(1), torch.randn_like(quantized).flatten(1)
+    along = (upstream * rows).sum(1, keepdim=True) / rows.square().sum(1, keepdim=True)
+    return (upstream - along.nan_to_num() * rows).view(quantized.shape)

@@ -12,7 +12,7 @@ from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.binary.training.overrides import Method, State, override
 from lightning_utils.binary.training.weight import QuantizedWeight
 
-_GUEST_STATE = "quantizer_state"  # a key of a parameter group
+_QUANTIZER_STATE = "quantizer_state"  # a key of a parameter group
 
 
 def parameters_of(optimizer: Optimizer, marked: str | None = None) -> set[Tensor]:
@@ -27,14 +27,14 @@ def join_optimizers(weights: Sequence[QuantizedWeight], optimizers: Sequence[Opt
     for optimizer in optimizers if outside else ():
         held = parameters_of(optimizer)
         if inside := [weight for weight in outside if weight.parameter in held]:
-            if optimizer not in _GUESTS:
-                _GUESTS[optimizer] = _Guests(optimizer)
-            _GUESTS[optimizer].admit(optimizer, inside)
+            if optimizer not in _BY_OPTIMIZER:
+                _BY_OPTIMIZER[optimizer] = _QuantizerParameters(optimizer)
+            _BY_OPTIMIZER[optimizer].add(optimizer, inside)
         outside = [weight for weight in outside if weight not in inside]
     return outside
 
 
-class _Guests:
+class _QuantizerParameters:
     """The quantizers' parameters in one optimizer.
 
     The optimizer's state dict has their state apart and by name. So it also loads with another quantizer, or none.
@@ -45,7 +45,7 @@ class _Guests:
         optimizer.register_state_dict_post_hook(self._set_apart)
         optimizer.register_load_state_dict_pre_hook(self._merge)
 
-    def admit(self, optimizer: Optimizer, weights: Sequence[QuantizedWeight]) -> None:
+    def add(self, optimizer: Optimizer, weights: Sequence[QuantizedWeight]) -> None:
         """Add the parameters. They take the place and the state of earlier ones with the same names and shapes."""
         groups = {weight: _group_for(weight, optimizer) for weight in weights}
         new = {
@@ -54,7 +54,7 @@ class _Guests:
             for name, parameter in weight.quantizer.named_parameters()
         }
         earlier = {name: parameter for parameter, name in self.names.items() if name in new}
-        has_state = earlier or any(group.get(_GUEST_STATE) for group in groups.values())
+        has_state = earlier or any(group.get(_QUANTIZER_STATE) for group in groups.values())
         saved = optimizer.state_dict() if has_state else None
         for name, (parameter, group) in new.items():
             if name in earlier:
@@ -68,19 +68,21 @@ class _Guests:
             optimizer.load_state_dict(saved)
 
     def _set_apart(self, optimizer: Optimizer, saved: State) -> None:
+        """Move the quantizers' entries out of a state dict that is being saved, and into their group's own key."""
         for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             numbers = dict(zip(group["params"], stored["params"], strict=True))
             apart = {self.names[p]: saved["state"].pop(numbers[p], {}) for p in numbers if p in self.names}
-            stored[_GUEST_STATE] = {**stored.get(_GUEST_STATE, {}), **apart}
+            stored[_QUANTIZER_STATE] = {**stored.get(_QUANTIZER_STATE, {}), **apart}
             for key in stored.keys() & {"params", "param_names"}:
                 stored[key] = [entry for entry, p in zip(stored[key], numbers, strict=True) if p not in self.names]
 
     def _merge(self, optimizer: Optimizer, saved: State) -> State:
+        """Undo `_set_apart` for a state dict that is being loaded."""
         state, groups = dict(saved["state"]), [dict(stored) for stored in saved["param_groups"]]
         for group, stored in zip(optimizer.param_groups, groups, strict=False):
-            apart = stored[_GUEST_STATE] = dict(stored.get(_GUEST_STATE, {}))
-            guests = {place: self.names[p] for place, p in enumerate(group["params"]) if p in self.names}
-            for place, name in guests.items():
+            apart = stored[_QUANTIZER_STATE] = dict(stored.get(_QUANTIZER_STATE, {}))
+            names_by_place = {place: self.names[p] for place, p in enumerate(group["params"]) if p in self.names}
+            for place, name in names_by_place.items():
                 for key in stored.keys() & {"params", "param_names"}:
                     stored[key] = [*stored[key][:place], name, *stored[key][place:]]
                 if its_state := apart.pop(name, None):
@@ -88,7 +90,7 @@ class _Guests:
         return {**saved, "state": state, "param_groups": groups}
 
 
-_GUESTS: WeakKeyDictionary[Optimizer, _Guests] = WeakKeyDictionary()
+_BY_OPTIMIZER: WeakKeyDictionary[Optimizer, _QuantizerParameters] = WeakKeyDictionary()
 
 
 def _group_for(weight: QuantizedWeight, optimizer: Optimizer) -> State:

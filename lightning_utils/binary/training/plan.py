@@ -1,4 +1,4 @@
-"""What a run is asked to do, and the list of running ones, by which helpers follow them."""
+"""What a low-bit run is asked to do."""
 
 import warnings
 from collections.abc import Callable, Collection, Sequence

@@ -18,7 +18,7 @@ Fingerprint = tuple[int, float, float]
 
 
 def fingerprint(weight: Tensor) -> Fingerprint:
-    """A checksum of the signs, the norm, and its rounding. Those recognise a weight also in another dtype."""
+    """A checksum of the signs, the norm, and the norm's tolerance. They recognise a weight also in another dtype."""
     weight = whole(weight).cpu()
     signs = zlib.crc32(np.packbits((weight < 0).numpy(), axis=None).data)
     return signs, float(weight.double().norm().nan_to_num()), max(1e-6, 2 * torch.finfo(weight.dtype).eps)

@@ -15,7 +15,7 @@ from lightning_utils.binary.training.weights import Weights
 
 @dataclass(eq=False)
 class Run:
-    """A run, which has no `weights` until it is attached. A callback's is not while the optimizers are being made."""
+    """A run. It has no `weights` until it is attached, which under Lightning is after the optimizers are made."""
 
     model: nn.Module
     plan: Plan

@@ -78,7 +78,7 @@ class QuantizedTraining:
     def progress(self, progress: float | None) -> None:
         self._progress = progress
         if self.weights is not None:
-            self.weights.follow(progress)
+            self.weights.set_progress(progress)
 
     def attach(self) -> None:
         """Select the layers and make them compute with quantized weights. After `bake`, go on from the real ones."""
@@ -92,7 +92,9 @@ class QuantizedTraining:
             for optimizer in self.optimizers:
                 stack.enter_context(optimizer.register_step_post_hook(self._after_step))
             self.weights, self._attachments = weights, stack.pop_all()
-        self._not_yet_called = {"project", "synchronize"} if is_distributed() and weights.learned() else {"project"}
+        self._not_yet_called = (
+            {"project", "synchronize"} if is_distributed() and weights.quantizer_parameters() else {"project"}
+        )
 
     def project(self) -> None:
         """Let the quantizers change the real weights. Call it before each batch; it acts once for each step."""
@@ -105,7 +107,7 @@ class QuantizedTraining:
 
     def synchronize(self) -> None:
         """Average the gradients of the quantizers' parameters over the processes. Under DDP, call it after backward."""
-        average_gradients(self._attached("synchronize").learned())
+        average_gradients(self._attached("synchronize").quantizer_parameters())
 
     def bake(self) -> None:
         """Put the quantized weights into the model, which then needs none of our code, and keep the real ones."""

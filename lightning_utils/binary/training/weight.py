@@ -36,10 +36,10 @@ class QuantizedWeight:
         self.quantizer = self.new_quantizer(progress)
         self.quantizing = True  # False while the layers compute with the parameter as it is
         self.is_baked = False  # the parameter holds quantized values
-        self.is_flipped = False  # by an optimizer that keeps no real weights
+        self.is_flipped = False  # its optimizer flips signs, and keeps no real weights
         self.called = False
-        self.misses_levels = False  # by rounding, so that evaluation must snap as baking does
-        self.times_in_state_dict = 0
+        self.misses_levels = False  # the quantizer misses its levels by rounding, so evaluation must snap to them
+        self.times_in_state_dict = 0  # how often a state dict has taken the real weight, for a warning
         # Where the last call computed. Lightning moves the model before the run ends, and FSDP2 may cast it.
         self.device, self.dtype = self.parameter.device, self.parameter.dtype
         self._parameter_for_copies: nn.Parameter | None = None

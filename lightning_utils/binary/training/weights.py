@@ -55,25 +55,28 @@ class Weights:
         self.all = self._one_for_each_parameter(progress)
         self.started = record.started if record else not (plan.start and optimizers)
         self._followers: list[FollowsProgress] = [weight.quantizer for weight in self.all]
-        self.follow(progress)
+        self.set_progress(progress)
 
         for weight in self.all:
             weight.is_baked = self.are_baked(weight, whole(weight.parameter))
-        # What the first steps may still show to be untrained. Layers that the user has named are not in doubt.
+        # The first steps may show that layers of the default selection are not trained. Named layers always stay.
         in_doubt = optimizers and plan.selection.layers is None
         names = {layer: name for name, layer in weighted_layers(model).items()}
         found = trained_networks(model, optimized).values() if in_doubt else ()
         self._networks = [{names[layer]: layer for layer in network} for network in found]
+        # A weight before and after its first projection, which is undone if the layer turns out to stay real.
         self._first_projections: dict[QuantizedWeight, tuple[Tensor, Tensor]] = {}
         self._outside_optimizers = join_optimizers(self.all, optimizers)
         if plan.start and any(weight.is_flipped for weight in self.all):
             raise ValueError("Bop keeps no real weights, so `start` must be 0.")
         checks.check_evaluation(self.all)
-        self.usage.trained |= checks.check_gradients(self.trained())  # their missing gradient has been explained
+        self.usage.trained |= checks.check_gradients(
+            self.trained()
+        )  # one warning is enough: they are not also released
         checks.check_groups(self.all, optimizers, names)
         if optimizers:
-            self._release()
-        self.switch()
+            self._release_untrained()
+        self.update_quantizing()
 
     def _one_for_each_parameter(self, progress: float | None) -> list[QuantizedWeight]:
         sharing: dict[Tensor, dict[str, nn.Module]] = {}
@@ -107,7 +110,7 @@ class Weights:
         for weight in [weight for weight in self.all if weight.is_baked] if weights is None else weights:
             self.reshard()
             weight.is_baked = self.are_baked(weight, whole(weight.parameter))
-        self.switch()
+        self.update_quantizing()
 
     def _load_and_review(self, weight: QuantizedWeight, load: Method, *args: Any, **kwargs: Any) -> None:
         load(*args, **kwargs)
@@ -117,7 +120,7 @@ class Weights:
     def attached(self) -> Iterator[None]:
         """Make the layers compute with quantized weights inside the block, and keep their `progress` current."""
         self._followers += [module for module in self.model.modules() if isinstance(module, FollowsProgress)]
-        self.follow(self.progress)
+        self.set_progress(self.progress)
         with ExitStack() as stack:
             for weight in self.all:
                 stack.enter_context(weight.attached())
@@ -135,20 +138,27 @@ class Weights:
         """The weights that have not turned out to stay real."""
         return [w for w in self.all if w.name not in self.usage.released and not self.usage.is_unused(w)]
 
+    def layers_in_use(self) -> set[nn.Module]:
+        """The layers of the weights that are `in_use`."""
+        return {layer for weight in self.in_use() for layer in weight.layers.values()}
+
     def quantizing(self) -> list[QuantizedWeight]:
         """The weights that are real in the model, and that its layers compute with in quantized form."""
         return [weight for weight in self.in_use() if weight.quantizing]
 
+    def _optimized(self) -> set[Tensor]:
+        return set().union(*map(parameters_of, self.optimizers))
+
     def trained(self) -> list[QuantizedWeight]:
         """The weights that are in an optimizer, and not frozen."""
-        optimized = set().union(*map(parameters_of, self.optimizers))
+        optimized = self._optimized()
         return [weight for weight in self.all if weight.parameter.requires_grad and weight.parameter in optimized]
 
-    def learned(self) -> list[Tensor]:
+    def quantizer_parameters(self) -> list[Tensor]:
         """The quantizers' own parameters."""
         return [parameter for weight in self.all for parameter in weight.quantizer.parameters()]
 
-    def follow(self, progress: float | None) -> None:
+    def set_progress(self, progress: float | None) -> None:
         self.progress = progress
         for module in self._followers:
             module.progress = progress
@@ -160,7 +170,7 @@ class Weights:
         for weight in self.all if started else ():  # a learned scale starts from the weights as they are now
             weight.quantizer.load_state_dict(weight.new_quantizer(self.progress).state_dict())
         self.started = started
-        self.switch()
+        self.update_quantizing()
 
     def warn_if_never_started(self) -> None:
         """A run may stop early, or be too short to have a step after `start`."""
@@ -173,9 +183,9 @@ class Weights:
     def release_all(self) -> None:
         """Let the layers that are not baked compute with their real weights."""
         self.usage.released |= {name for weight in self.quantizing() for name in weight.layers}
-        self.switch()
+        self.update_quantizing()
 
-    def switch(self) -> None:
+    def update_quantizing(self) -> None:
         """Turn each weight's quantizing on or off, after a change in what decides that."""
         for weight in self.all:
             weight.quantizing = self.started and not weight.is_baked and weight.name not in self.usage.released
@@ -206,10 +216,10 @@ class Weights:
                     self._first_projections[weight] = before, parameter.detach().clone()
 
     def _take_as_real(self, baked: Sequence[QuantizedWeight]) -> None:
-        """Baked weights are about to be trained."""
+        """Treat `baked` weights as real ones, since they are about to be trained."""
         for weight in baked:
             weight.is_baked = False
-            self.switch()
+            self.update_quantizing()
         if names := [weight.name for weight in baked if not weight.is_flipped]:
             warnings.warn(
                 f"The weights of {', '.join(names)} are already binary or low-bit, and there are no real ones for "
@@ -223,20 +233,20 @@ class Weights:
         weights = [weight for weight in self.all if weight.parameter in stepped]
         for weight in weights:
             self.usage.projected.discard(weight.name)
-            weight.quantizer.zero_grad()  # which the `zero_grad` of a wrapper around the model would miss
-        if not has_gradients:  # a skipped batch shows nothing
+            weight.quantizer.zero_grad()  # the `zero_grad` of a wrapper around the model would miss it
+        if not has_gradients:  # a skipped batch tells nothing of which layers are called or trained
             return
-        optimized = set().union(*map(parameters_of, self.optimizers))
+        optimized = self._optimized()
         self.usage.note_calls(weights + [weight for weight in self.all if weight.parameter not in optimized])
         for network in self._networks:
             self.usage.note_gradients(network, stepped)
-        self._release()
+        self._release_untrained()
         for weight in weights:
             before, after = self._first_projections.pop(weight, (None, None))
             if before is not None and after is not None and weight.name in self.usage.idle | self.usage.released:
                 weight.parameter.detach().sub_(after).add_(before)  # it stays real, so the projection is taken back
 
-    def _release(self) -> None:
+    def _release_untrained(self) -> None:
         """Select again, without the layers that have turned out to get no gradient, such as a teacher's."""
         usage, inner, released = self.usage, self.plan.selection.inner, set()
         for network in self._networks if usage.untrained else ():
@@ -244,16 +254,17 @@ class Weights:
             released |= (set(inner(list(network))) - set(inner(trained))) & usage.called
         new = [name for name in self.selected if name in released - usage.released]
         usage.released = released
-        self.switch()
+        self.update_quantizing()
+        finding = f"These layers are in an optimizer but get no gradient: {', '.join(sorted(usage.untrained))}."
         if released & usage.flipped:
             raise ValueError(
-                f"These layers are in an optimizer but get no gradient: {', '.join(sorted(usage.untrained))}. So Bop's "
-                "binary group was chosen across more than the trained network. Freeze them, or pass `layers`."
+                f"{finding} So Bop's binary group was chosen across more than the trained network. Freeze them, or "
+                "pass `layers`."
             )
         if new:
             warnings.warn(
-                f"These layers are in an optimizer but get no gradient: {', '.join(sorted(usage.untrained))}. Until "
-                "they do, they count as no part of the trained network, so these selected layers are real from the "
-                f"second step on: {', '.join(new)}. To settle that before the run, freeze them or pass `layers`.",
+                f"{finding} Until they do, they count as no part of the trained network, so these selected layers are "
+                f"real from the second step on: {', '.join(new)}. To settle that before the run, freeze them or pass "
+                "`layers`.",
                 stacklevel=2,
             )

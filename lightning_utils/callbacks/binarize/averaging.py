@@ -33,7 +33,7 @@ def with_averaged_quantizers(record: Record) -> Record:
 
 
 class QuantizerAverage:
-    """A copy of the Trainer's WeightAveraging that works on the quantizers. Without the need, it does nothing."""
+    """A copy of the Trainer's WeightAveraging that works on the quantizers. It is idle if they have no state."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -51,7 +51,7 @@ class QuantizerAverage:
             self._load(self.saved)
 
     def restart(self) -> None:
-        """Take the quantizers' present values as their average, since `start` has just set them up again."""
+        """Take the quantizers' present values as their average, since low-bit training has just set them up anew."""
         if (state := self.state()) is not None:
             self._load({**state, "state_dict": state["current_model_state"]})
 

@@ -215,7 +215,7 @@ class BinarizeWeights(Callback):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """A token, by which Lightning warns whoever loads the checkpoint without this callback."""
+        """Only a version. Any state makes Lightning warn whoever loads the checkpoint without this callback."""
         return STATE.stamp({})
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

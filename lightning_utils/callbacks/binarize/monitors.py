@@ -25,13 +25,13 @@ def forget_scores(trainer: Trainer) -> None:
         callback.kth_value, callback.best_model_score, callback.best_model_path = worst, None, ""
         # A save before the next validation would be ranked by the float network's last score.
         if callback.monitor in trainer.callback_metrics:
-            trainer.callback_metrics[callback.monitor] = _tolerated(trainer, callback.monitor, worst)
+            trainer.callback_metrics[callback.monitor] = _worst_that_does_not_stop(trainer, callback.monitor, worst)
     for config in trainer.lr_scheduler_configs:
         if isinstance(config.scheduler, ReduceLROnPlateau):
             config.scheduler.best, config.scheduler.num_bad_epochs = config.scheduler.mode_worse, 0
 
 
-def _tolerated(trainer: Trainer, monitor: str, score: Tensor) -> Tensor:
+def _worst_that_does_not_stop(trainer: Trainer, monitor: str, score: Tensor) -> Tensor:
     """The nearest to an infinite `score` on which no EarlyStopping ends the run."""
     for callback in trainer.early_stopping_callbacks:
         if callback.monitor == monitor:

@@ -42,7 +42,7 @@ def describe(weights: Weights) -> str:
 
 def check_training(weights: Weights, trainer: Trainer) -> None:
     """Refuse or warn of what would train otherwise than the user expects."""
-    for callback in trainer.callbacks if weights.learned() else ():  # type: ignore[attr-defined]
+    for callback in trainer.callbacks if weights.quantizer_parameters() else ():  # type: ignore[attr-defined]
         if isinstance(callback, BaseFinetuning):
             raise ValueError(
                 f"{type(callback).__name__} takes only the module's own parameters in an optimizer, and the quantizer "

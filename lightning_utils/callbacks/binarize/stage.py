@@ -45,7 +45,7 @@ def add_to_checkpoint(
 
 
 def add_to_next_checkpoint(module: LightningModule, plan: Plan, record: Record, keep_real: bool) -> None:
-    """The same after a run, for the checkpoint that is being collected, once all other hooks have had their turn."""
+    """After a run, apply `add_to_checkpoint` to the checkpoint being collected, once all other hooks have run."""
 
     def add_once(checkpoint: dict[str, Any]) -> None:
         hook.close()
@@ -118,8 +118,8 @@ class Stage:
 
     def finish(self, interrupted: bool) -> Record | None:
         """Bake if this stage has trained, take everything off the module, and return the newest record."""
-        with self._hooks, ExitStack() as finally_:
-            finally_.callback(self._detach)
+        with self._hooks, ExitStack() as cleanup:
+            cleanup.callback(self._detach)
             if self.must_bake and self.training.weights is None:
                 self._attach_with([])
             # Baking shards needs all ranks, and an exception may have reached only one.
@@ -173,7 +173,10 @@ class Stage:
         if KEY in checkpoint and not self.fitting and UNAVERAGED in checkpoint:
             checkpoint[UNAVERAGED] = checkpoint["state_dict"]
         if was_attached:
-            self.attach() if optimizers else self._attach_with([])
+            if optimizers:
+                self.attach()
+            else:
+                self._attach_with([])
 
     def _record_in(self, checkpoint: dict[str, Any]) -> Record | None:
         if KEY not in checkpoint:

@@ -44,7 +44,7 @@ class Watch:
         self._weights: Weights | None = None
         self._entrances: dict[str, _Entrance] = {}
         self._overrides = ExitStack()
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._trained_at_first: set[nn.Module] = set()
         self._has_seen_a_graph = False
 
@@ -134,10 +134,9 @@ class Watch:
         return ", ".join(name for name, layer in weighted_layers(self.module).items() if layer in layers)
 
     def _quantized(self) -> set[nn.Module]:
-        weights = self._weights.in_use() if self._weights is not None else []
-        return {layer for weight in weights for layer in weight.layers.values()}
+        return set() if self._weights is None else self._weights.layers_in_use()
 
     def _warn(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             rank_zero_warn(message)

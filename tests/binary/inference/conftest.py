@@ -16,5 +16,5 @@ def kernel(request, monkeypatch):
 @pytest.fixture
 def three_parts(monkeypatch):
     """Even the least work is cut into three parts. Threads of torch would make the forked ranks of later tests hang."""
-    monkeypatch.setattr(step, "_LEAST_FOR_A_THREAD", 1)
+    monkeypatch.setattr(step, "_LEAST_WORK_FOR_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -39,7 +39,7 @@ _SLACK = 64  # bytes beyond each part of the scratch, which a vector may run int
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution's side of a kernel."""
+    """What a kernel's code depends on of its convolution."""
 
     inputs: int
     taps: int
@@ -106,9 +106,8 @@ class Kernel:
 
             def row(place: Value) -> tuple[Value, None]:
                 source = code.read_index(code.at(given["sources"], (pixel, 4 * window), (place, 4)))
-                return code.at(
-                    given["input"], (code.at(source, (image, given["area"])), 4 * self.recipe.channels)
-                ), None
+                in_batch = code.at(source, (image, given["area"]))
+                return code.at(given["input"], (in_batch, 4 * self.recipe.channels)), None
 
             self._finishing.finish(code.add(begin, index), image, row)
 
@@ -132,13 +131,8 @@ class Kernel:
     def _gather(self, product: Product, begin: Value, count: Value, patches: Value) -> None:
         """Copy each patch's pixels side by side. The scratch comes as zeros, which the patches' ends keep."""
         assert self.layer is not None
-        code, given, window, taps, size = (
-            self._code,
-            self._given,
-            self.recipe.window,
-            self.layer.taps,
-            self.layer.pixel_size,
-        )
+        code, given, window = self._code, self._given, self.recipe.window
+        taps, size = self.layer.taps, self.layer.pixel_size
         zeros = ir.GlobalVariable(code.module, ir.ArrayType(I8, size), "zeros")
         zeros.initializer, zeros.linkage, zeros.global_constant = ir.Constant(zeros.value_type, None), "private", True
         padding, unrolled = code.ptrtoint(zeros, I64), taps if taps <= 9 else 1

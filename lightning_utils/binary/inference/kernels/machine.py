@@ -40,13 +40,13 @@ MACHINES = (  # the fastest first
 
 @cache
 def available() -> dict[str, Machine]:
-    """Those that this CPU can run."""
+    """The instruction sets that this CPU can run, by name."""
     has = binding.get_host_cpu_features() if binding.get_process_triple().startswith("x86_64") else {}
     return {machine.name: machine for machine in MACHINES if all(has.get(name) for name in machine.features)}
 
 
 def chosen() -> Machine:
-    """The fastest, or the one that the environment names."""
+    """The fastest instruction set, or the one that the environment names."""
     name = os.environ.get(SETTING) or next(iter(available()))
     if name not in available():
         raise ValueError(f"{SETTING} is {name!r}, but this CPU runs only {list(available())}.")

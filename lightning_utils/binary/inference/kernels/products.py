@@ -15,7 +15,7 @@ from lightning_utils.binary.inference.kernels.machine import Machine
 
 
 def rounded_up(number: int, multiple: int) -> int:
-    """The next multiple."""
+    """The least multiple of `multiple` that is not below `number`."""
     return -(-number // multiple) * multiple
 
 
@@ -50,7 +50,8 @@ class Product(ABC):
     def vectors(self) -> int:
         """The vectors of weights that it takes at a time."""
         needed = -(-self.outputs // self.lanes)
-        return -(-needed // -(-needed // 4))
+        blocks = -(-needed // 4)  # of at most four vectors, which are then made as equal as can be
+        return -(-needed // blocks)
 
     @property
     def padded_outputs(self) -> int:
@@ -203,10 +204,8 @@ class Tables(Product):
                 code, code.at(patches, (pair, 2 * self.patch_size)), code.at(scratch, (pair, 2 * self.scratch_size))
             )
         block_size, triples = self.vectors * self.lanes, 2 * self.patch_size // 3
-        tables, (stretches, length) = (
-            code.ptrtoint(_mismatch_tables(code.module), I64),
-            divmod(triples - 1, self._TRIPLES),
-        )
+        tables = code.ptrtoint(_mismatch_tables(code.module), I64)
+        stretches, length = divmod(triples - 1, self._TRIPLES)
 
         def over_all_pairs(start: Value, count: int, is_first: bool) -> None:
             with code.loop(groups) as pair:  # while these weights are in the first-level cache
@@ -282,7 +281,7 @@ def _mismatch_tables(module: ir.Module) -> ir.GlobalVariable:
 
 
 def product_for(machine: Machine, size: int, outputs: int, *, of_signs: bool) -> Product:
-    """The fastest that the machine has."""
+    """The fastest kind of product that the machine can run."""
     if not of_signs:
         return Real(machine, size, outputs)
     if "avx512vpopcntdq" in machine.features:

@@ -9,7 +9,7 @@ from lightning_utils.binary.inference.ops import Add, Affine, Clamp, Conv, Op, P
 from lightning_utils.binary.inference.passes.editing import insert, operands
 from lightning_utils.binary.inference.step import Step
 
-_BY_VALUE = (Affine, Clamp, PReLU)
+_ELEMENTWISE = (Affine, Clamp, PReLU)
 
 
 def fuse_steps(graph: fx.Graph) -> None:
@@ -37,7 +37,9 @@ def reuse_shortcuts(graph: fx.Graph) -> None:
 
 def _fuse_from(first: fx.Node) -> None:
     source, trunk = operands(first)[0], []
-    if not (branches := [_branch(first)] if _branch(first) else []):
+    if to_a_sign := _branch(first):
+        branches = [to_a_sign]
+    else:
         trunk = _trunk(first)
         is_padded = isinstance(trunk[-1].target, PadChannels)
         branches = [branch for user in trunk[-1].users if not is_padded and (branch := _branch(user))]
@@ -82,12 +84,12 @@ def _can_follow(trunk: list[fx.Node], node: fx.Node) -> bool:
     if isinstance(op, Pool):  # windows that overlap would repeat the convolution
         overlaps = Conv in kinds and any(size > stride for size, stride in zip(op.size, op.stride, strict=True))
         return not (overlaps or kinds & {Pool, Add})
-    return isinstance(op, (*_BY_VALUE, Add)) or (isinstance(op, PadChannels) and Add not in kinds)
+    return isinstance(op, (*_ELEMENTWISE, Add)) or (isinstance(op, PadChannels) and Add not in kinds)
 
 
 def _branch(node: fx.Node) -> list[fx.Node]:
     """The nodes from `node` to a sign, if they lead nowhere else."""
     branch = [node]
-    while isinstance(branch[-1].target, _BY_VALUE) and len(branch[-1].users) == 1:
+    while isinstance(branch[-1].target, _ELEMENTWISE) and len(branch[-1].users) == 1:
         branch.extend(branch[-1].users)
     return branch if isinstance(branch[-1].target, Sign) else []

@@ -11,7 +11,8 @@ from lightning_utils.binary.inference.passes.editing import arguments, insert, i
 from lightning_utils.binary.inference.passes.signs import sign_before
 from lightning_utils.binary.inference.tracing import name_of
 
-_MOST_ZEROS = 1e-4  # of the signs on the example. Each image that has one is computed in float
+# The largest share of zeros that `torch.sign` may give on the example. An image with a zero is computed in float.
+_MOST_ZEROS = 1e-4
 _LONGEST_REAL_PATCH = 256  # beyond which torch's convolution is the faster
 
 
@@ -60,7 +61,7 @@ def _are_signs(weight: Tensor) -> bool:
 
 
 def _layers(graph: fx.Graph) -> Iterator[_Layer]:
-    """Those of float32 with constant weights and no groups."""
+    """The layers of float32 with constant weights and no groups."""
     for node in list(graph.nodes):
         if name_of(node) not in ("conv2d", "linear"):
             continue

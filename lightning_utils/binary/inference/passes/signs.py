@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from lightning_utils.binary.inference.ops import Sign
 from lightning_utils.binary.inference.tracing import mapped
 
-_LONGEST = 40  # nodes of one sign
+_MOST_NODES = 40  # that one way of writing a sign may take
 _MAGNITUDES = (1e-30, 1e-3, 0.3, 1.0, 1.7, 30.0, 1e3)
 
 
@@ -28,7 +28,7 @@ def _regions(result: fx.Node) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
     """Each earlier node of the same shape from which alone `result` follows, with the nodes between them in order."""
     inputs = {result}
     nodes: list[fx.Node] = []
-    for _ in range(_LONGEST):
+    for _ in range(_MOST_NODES):
         latest = max(inputs)
         if latest.op != "call_function" or latest.meta.get("shape") != result.meta["shape"] or "module" in latest.meta:
             return
