@@ -24,7 +24,7 @@ def real_number(name: str, value: object, maximum: float = math.inf) -> float:
 
 
 def number_or_fraction(name: str, value: object) -> float:
-    """The same for a budget, which may also be text such as "8/255"."""
+    """Like `real_number`, but `value` may also be text such as "8/255", as an attack's budget often is."""
     if isinstance(value, str):
         numerator, _, denominator = value.partition("/")
         try:

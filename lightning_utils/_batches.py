@@ -15,6 +15,7 @@ class CropBatch(tuple):
     @property
     def plain_images(self) -> Tensor:
         """The crop of each image that is neither shifted nor mirrored."""
+        # Of two views, the first is the plain one. Of five or ten crops, the fifth is the centre.
         return self[0][:, 0 if self[0].shape[1] == 2 else 4]
 
 
@@ -43,7 +44,7 @@ def images_of(batch: Any) -> Tensor:
 
 
 def scores_over_views(score: Callable[[Tensor], Tensor], batch: Any, images: Tensor) -> tuple[Tensor, int]:
-    """The scores of `images` and 1 or, if `batch` has several views of each image, their sum and how many there are."""
+    """The scores summed over each image's views, and the number of views. Only a `CropBatch` has more than one."""
     if not isinstance(batch, CropBatch):
         return score(images), 1
     return score(batch[0].flatten(0, 1)).unflatten(0, batch[0].shape[:2]).sum(1), batch[0].shape[1]

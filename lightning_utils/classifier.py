@@ -34,11 +34,11 @@ from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normaliz
 from lightning_utils.objectives import Objective
 from lightning_utils.schedules import Schedule
 
-_NEVER = 2**62  # epochs
-_IGNORED_LABEL = -100  # by `cross_entropy`
+_NEVER = 2**62  # a scheduler's `frequency`, in epochs, at which Lightning never steps it
+_IGNORED_LABEL = -100  # the label that `cross_entropy` skips
 
 
-def _not_to_save(frame: Any) -> list[str]:
+def _arguments_not_to_save(frame: Any) -> list[str]:
     """The arguments that would make a checkpoint unloadable: live objects, and what a subclass does not take."""
     levels = collect_init_args(frame, [], classes=(ImageClassifier,))
     ours, given = levels[0], levels[-1]
@@ -57,12 +57,12 @@ def _lacks_its_length(make: Callable) -> bool:
     return all(options.get(name, 0) is None for name in ("total_steps", "epochs"))
 
 
-def _check_objective(objective: object, label_smoothing: float, warms_nothing_up: bool) -> None:
+def _check_objective(objective: object, label_smoothing: float, has_warmup_without_attack: bool) -> None:
     if not callable(objective) or isinstance(objective, type):
         raise TypeError(f"`objective` must be a callable (model, images, labels) -> loss, got {objective!r}.")
     if label_smoothing:
         raise ValueError("`label_smoothing` is for the cross-entropy, which `objective` replaces. Leave one out.")
-    if warms_nothing_up:
+    if has_warmup_without_attack:
         raise ValueError("`attack_warmup_epochs` is for the classifier's own `attack`, and not for an objective's.")
 
 
@@ -145,7 +145,7 @@ class ImageClassifier(LightningModule):
             binary_group = {name: x.tolist() if isinstance(x, np.generic) else x for name, x in binary_group.items()}
         self._binary_group = binary_group
         self._make_optimizer, self._lr_scheduler, self._lr_interval = optimizer, lr_scheduler, lr_interval
-        self.save_hyperparameters(ignore=_not_to_save(inspect.currentframe()))
+        self.save_hyperparameters(ignore=_arguments_not_to_save(inspect.currentframe()))
         if "_instantiator" in self.hparams:  # LightningCLI describes those objects in plain dicts
             self.save_hyperparameters()
         self.hparams.update({k: v.tolist() for k, v in self.hparams.items() if isinstance(v, np.ndarray | np.generic)})
@@ -173,7 +173,7 @@ class ImageClassifier(LightningModule):
             return output.logits
 
     def _check_range(self, images: Tensor) -> None:
-        # Our DataModules refuse to normalize twice. Of other data, the first batch tells.
+        # Our DataModules refuse to normalize twice. Other data is judged by its first batch.
         if not self._range_checked and isinstance(self.normalize, NormalizeByChannelMeanStd):
             self._range_checked = True
             if images.amin() < -0.4:
@@ -206,7 +206,7 @@ class ImageClassifier(LightningModule):
             with self._pending_checks.collecting():
                 images = run_attack(weakened(self.attack, fraction), self, images, labels)
         loss = self._training_loss(images, labels)
-        # For the bar, Lightning would wait for the device at every step, even if there is no bar.
+        # With `prog_bar=True`, Lightning would wait for the device at every step, even if no bar is shown.
         self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(images))
         if not loss.is_cpu and self._trainer is not None:
             self._read_from_device(loss, batch_idx)
@@ -235,7 +235,7 @@ class ImageClassifier(LightningModule):
             trainer.progress_bar_metrics["train_loss"] = loss.item()
 
     def on_train_epoch_end(self) -> None:
-        self._pending_checks.run()  # of an epoch that was cut short, or whose length was unknown
+        self._pending_checks.run()  # some are left if the epoch was cut short, or its length was unknown
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> None:
         self._evaluate(batch, self.val_metrics, self.val_loss)

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import fsspec
@@ -93,13 +93,13 @@ class ConfusionReport(Callback):
         predictions = summed.argmax(1).masked_fill(summed.isnan().any(1), -1)
         results = torch.stack([labels.float(), predictions.float(), (summed / views).softmax(1).amax(1).float()], 1)
         found = []
-        for row, ((target, prediction, probability), (index, counts)) in enumerate(
+        for row, ((target, prediction, probability), (index, is_first_visit)) in enumerate(
             zip(results.tolist(), places, strict=True)
         ):
-            if counts:
+            if is_first_visit:
                 tally.targets.append(int(target))
                 tally.predictions.append(int(prediction))
-            if counts and prediction not in (target, -1):
+            if is_first_visit and prediction not in (target, -1):
                 found.append(_Mistake(index, int(target), int(prediction), probability, images[row]))
         tally.mistakes = [_on_the_host(each) for each in self._most_confident(tally.mistakes + found)]
 
@@ -134,7 +134,7 @@ def _order_of(loader: Any) -> Iterator[tuple[int | None, bool]]:
     sampler = getattr(loader, "sampler", None)
     if not isinstance(sampler, SequentialSampler | DistributedSampler) or loader.batch_size is None:
         return itertools.repeat((None, True))
-    # torch's sampler deals the samples out in turn, and repeats some to give all ranks as many. Ours deals a blank.
+    # torch's sampler deals the samples out in turn, and repeats some to give all ranks as many. Ours pads with -1.
     rank, ranks = getattr(sampler, "rank", 0), getattr(sampler, "num_replicas", 1)
     indices = [index for index in sampler if index >= 0]
     total = len(sampler.dataset) if isinstance(sampler, DistributedSampler) else len(indices)  # type: ignore[arg-type]
@@ -142,8 +142,8 @@ def _order_of(loader: Any) -> Iterator[tuple[int | None, bool]]:
 
 
 def _on_the_host(mistake: _Mistake) -> _Mistake:
-    """With an image of its own, which does not keep its whole batch alive."""
-    return _Mistake(**{**vars(mistake), "image": mistake.image.to("cpu", torch.float32, copy=True)})
+    """`mistake` with a copy of its image on the CPU, which does not keep the whole batch in memory."""
+    return replace(mistake, image=mistake.image.to("cpu", torch.float32, copy=True))
 
 
 def _write_counts(folder: str, names: list[str], tallies: Sequence[_Tally]) -> None:
@@ -152,8 +152,8 @@ def _write_counts(folder: str, names: list[str], tallies: Sequence[_Tally]) -> N
     precision, recall = (kind(len(names), sync_on_compute=False) for kind in (ConfusionPrecision, ConfusionRecall))
     for metric in (precision, recall):
         metric.update(predictions[predictions >= 0], targets[predictions >= 0])
-    if lost := int((predictions < 0).sum()):  # those count as misses, and enter no cell
-        recall.update(torch.full((lost, len(names)), torch.nan), targets[predictions < 0])
+    if with_nan := int((predictions < 0).sum()):  # scores with a NaN count as misses, and enter no cell
+        recall.update(torch.full((with_nan, len(names)), torch.nan), targets[predictions < 0])
     matrix = precision.confusion_matrix
     rows = ([name, *counts] for name, counts in zip(names, matrix.tolist(), strict=True))
     write_table(os.path.join(folder, "matrix.csv"), [["target / predicted", *names], *rows])

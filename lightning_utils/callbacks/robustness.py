@@ -45,7 +45,8 @@ class AdversarialEvaluation(Callback):
             )
         self.attack, self.name = attack, name
         self.max_val_batches = None if max_val_batches is None else whole_number("max_val_batches", max_val_batches)
-        self._counts: list[Tensor] = []  # for each dataloader: all images, the robust, the harmed and the helped
+        # For each dataloader: all images, the robust ones, and right ones whose margin the attack lowered or raised.
+        self._counts: list[Tensor] = []
         self._samples: list[SpreadSample | None] = []
         self._checks = PendingChecks()
 
@@ -102,7 +103,7 @@ class AdversarialEvaluation(Callback):
             check_range(attacked.isnan().any().float(), self._verify_no_nan)
             with trainer.precision_plugin.forward_context():
                 before, after = scores_of(pl_module(images)), scores_of(pl_module(attacked))
-            if not isinstance(self.attack, Attack):  # which looks for these itself
+            if not isinstance(self.attack, Attack):  # an `Attack` makes these two checks itself
                 check_range(are_probabilities(before).float(), verify_no_softmax)
                 warn_of_binary_activations(pl_module)
             was_right = is_right(before, labels)

@@ -38,8 +38,8 @@ class SpreadSample:
             self._chosen, self._batch_size = np.random.RandomState(0).randint(starts[:-1], starts[1:]), len(images)
         places = self._chosen[(self._chosen >= self._passed) & (self._chosen < self._passed + len(images))]
         index, self._passed = to_device(places - self._passed, images.device), self._passed + len(images)
-        is_unlike = self._kept and self._kept[0][0].shape[1:] != images.shape[1:]
-        complete = self.rest() if is_unlike else []
+        has_other_shape = self._kept and self._kept[0][0].shape[1:] != images.shape[1:]
+        complete = self.rest() if has_other_shape else []
         self._kept.append((images.index_select(0, index), labels.index_select(0, index)))
         return complete + (self.rest() if sum(len(each) for each, _ in self._kept) >= self._batch_size else [])
 

@@ -110,5 +110,5 @@ def _quantizing(module: LightningModule) -> list[QuantizedWeight]:
 
 
 def _signs(weight: QuantizedWeight) -> Tensor:
-    """The real weights' signs would not do: some methods centre first, and some have a level of zero."""
+    """The quantized weights' signs. The real ones' differ: some methods centre first, and some have a level of zero."""
     return weight.baked_values().sign().to(torch.int8)

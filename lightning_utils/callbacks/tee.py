@@ -53,7 +53,7 @@ class TeeOutput(Callback):
         # Python prints the traceback only after the streams are back.
         self._stop(trainer, "".join(traceback.format_exception(exception)))
 
-    def _stop(self, trainer: Trainer, last_words: str = "") -> None:
+    def _stop(self, trainer: Trainer, final_text: str = "") -> None:
         if self._transcript is None:
             return
         # Rich's bar has wrapped our streams in its own, and would put ours back if it stopped after us.
@@ -61,7 +61,7 @@ class TeeOutput(Callback):
             bar.progress.stop()
         self._copying.close()
         transcript, self._transcript = self._transcript, None
-        transcript.close(last_words)
+        transcript.close(final_text)
 
 
 class _Tee:

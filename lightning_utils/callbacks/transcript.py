@@ -9,7 +9,7 @@ _CONTROL = re.compile(r"(\r\n|[\r\n]|\x1b\[[0-9;?]*[A-Za-z])")
 
 
 class _Record(str):
-    """A line of the screen that the cursor never enters."""
+    """A line from `logging`. The cursor never enters it, so that no bar can overwrite it."""
 
 
 class Transcript:
@@ -52,7 +52,7 @@ class Transcript:
 
     def _replace_tail(self, tail: bytes) -> None:
         same = len(os.path.commonprefix([self._shown, tail]))  # noqa: RUF071 (bytes, not paths)
-        # If someone else has appended since, theirs is not ours to cut.
+        # If another writer has appended to the file since, truncating would cut its text.
         if same < len(self._shown) and os.fstat(self._file.fileno()).st_size == self._end:
             self._file.truncate(self._end - len(self._shown) + same)
         self._file.write(tail[same:])
@@ -77,12 +77,13 @@ class Transcript:
             self._screen[self._row] = "" if piece == "\x1b[2K" else line[: self._column]
 
     def _move_up(self) -> None:
+        """Move the cursor to the nearest line above that is no log record, and that line below the records."""
         if rows := [row for row in range(self._row) if not isinstance(self._screen[row], _Record)]:
             self._row -= 1
             self._screen.insert(self._row, self._screen.pop(rows[-1]))
 
-    def close(self, last_words: str = "") -> None:
+    def close(self, final_text: str = "") -> None:
         with self._lock:
             self._row, self._column = len(self._screen) - 1, 0
-            self.write(("\n" if self._screen[-1].strip() else "") + last_words)
+            self.write(("\n" if self._screen[-1].strip() else "") + final_text)
             self._file.close()
