@@ -229,6 +229,15 @@ def test_a_new_image_gets_the_scores_that_it_gets_as_a_test_image(data):
     assert [Path(row["file"]) for row in predictions(5)] == [Path("'@new/dog/3.jpg"), Path("'@new/=cat/0.jpg")]
 
 
+def test_the_probability_of_several_views_is_that_of_their_mean_scores():
+    run(f"fit {GREY} --data.eval_crops 2 --model.net ConvNet {SAVER} {BRIEF}")
+    run(f"predict {CONFIG} --ckpt_path last")
+    model = lu.ImageClassifier.load_from_checkpoint(lu.CheckpointPath("run/m.%.pt").latest()).eval()
+    images = torch.stack([image for image, _ in lu.DigitsDataModule(classes=[3, 5, 8]).dataset_test])
+    expected = ((model(images) + model(images.flip(3))) / 2).softmax(1).amax(1)
+    assert [float(row["probability"]) for row in predictions(1)] == pytest.approx(expected.tolist(), abs=1e-5)
+
+
 def test_a_file_of_0_1_says_what_it_lacks():
     write_photos("photos")
     with pytest.raises(ValueError, match="does not hold how images are prepared.*--config"):

@@ -60,6 +60,20 @@ def test_restarts_keep_the_worst_case_of_each_image(batch):
     assert len(harm.argmax(0).unique()) > 1
 
 
+def test_a_restart_that_fooled_the_model_outranks_all_later_harmless_ones():
+    def model(x):  # wrong below 0.45, though with a lower loss than where it is right
+        is_wrong = x.flatten(1) < 0.45
+        scores = torch.where(is_wrong, torch.tensor([0, 0.1, -9]), torch.tensor([0.1, 0, 0]))
+        return scores + 1e-3 * x.flatten(1) * torch.tensor([1, 0, 0])
+
+    images, labels = torch.full((200, 1, 1, 1), 0.5), torch.zeros(200, dtype=torch.long)
+    torch.manual_seed(1)
+    ever = torch.stack([model(PGD(0.1, 0.001, 1)(model, images, labels)).argmax(1) for _ in range(4)]).amax(0)
+    torch.manual_seed(1)
+    assert_identical(model(PGD(0.1, 0.001, 1, restarts=4)(model, images, labels)).argmax(1), ever)
+    assert 0.5 < ever.float().mean() < 0.9
+
+
 @pytest.mark.parametrize("attack", [PGD(0.3, 0.05), PGD(3.0, 0.5, norm="l2")], ids=repr)
 def test_confidence_does_not_pass_for_robustness(batch, attack):
     net = nn.Sequential(nn.Flatten(), nn.Linear(108, 4))

@@ -155,6 +155,16 @@ def test_autoattack_finds_the_exact_robust_accuracy_of_a_linear_model(norm, dual
     assert result["test_robust_top1"] == pytest.approx(exact)
 
 
+@pytest.mark.parametrize("name", ["apgd-t", "fab-t"])
+def test_a_targeted_attack_tries_the_least_likely_class_too(name):
+    linear = nn.Linear(2, 5)  # only the last class is within reach, and each rival has a slope away from it
+    linear.weight.data = torch.tensor([[0, 0], [-0.1, 0], [-0.1, 0], [-0.1, 0], [100, 0]])
+    linear.bias.data = torch.tensor([0, -1, -2, -3, -55.0])
+    model, labels = nn.Sequential(nn.Flatten(), linear), torch.zeros(2, dtype=torch.long)
+    attacked = AutoAttack(0.1, attacks=[name])(model, torch.full((2, 1, 1, 2), 0.5), labels)
+    assert model(attacked).argmax(1).tolist() == [4, 4]
+
+
 def test_autoattack_with_three_classes_leaves_the_targeted_attacks_out():
     model, images, labels = linear_case(classes=3)
     with pytest.warns(UserWarning, match=r"leaves out \['apgd-t', 'fab-t'\]"):

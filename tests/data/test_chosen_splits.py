@@ -95,6 +95,20 @@ def test_indices_that_part_an_object_overlap():
         lu.ETH80DataModule(root, train_indices=[0, 1], val_indices=[2], download=False).setup()
 
 
+@pytest.mark.parametrize("option", ["val_indices", "test_indices"])
+def test_one_named_view_keeps_its_whole_object_out_of_training(option):
+    data = lu.ETH80DataModule(formats.write("data", formats.eth80()), download=False, **{option: [0]})
+    (path,) = getattr(data, f"dataset_{option.partition('_')[0]}").paths
+    assert os.path.dirname(path) not in map(os.path.dirname, data.dataset_train.paths)
+
+
+def test_mean_and_std_follow_an_option_that_is_assigned_later():
+    data, expected = tensors(), tensors(train_indices=[50, 3, 35])
+    assert data.mean != expected.mean
+    data.train_indices = [50, 3, 35]
+    assert (data.mean, data.std) == (expected.mean, expected.std)
+
+
 def test_validation_arrays():
     data = tensors(val_images=255 - IMAGES[:9], val_labels=LABELS[-9:], test_split=0)
     expected = torch.tensor(255 - IMAGES[:9]).movedim(3, 1) / 255, torch.tensor(LABELS[-9:])

@@ -74,7 +74,7 @@ def test_crops_of_larger_images():
     assert data.dims == (3, 8, 8)
 
 
-@pytest.mark.parametrize("orientation", [2, 6])
+@pytest.mark.parametrize("orientation", range(2, 9))
 def test_photographs_are_turned_upright_if_asked(orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation

@@ -224,3 +224,13 @@ def test_each_transform_has_a_stream_of_its_own():
     assert_identical(two_epochs(v2.Compose([v2.ToImage(), v1.Compose(earlier)])), two_epochs(earlier))
     twice, never = (everything(two_epochs(each))[0] for each in ([v2.RandomHorizontalFlip()] * 2, []))
     assert 10 < (twice != never).flatten(1).any(1).sum() < 30
+
+
+def test_a_translation_is_a_share_of_its_own_side():
+    images = np.zeros((400, 1, 11, 41), np.uint8)
+    images[..., 5, 20] = 255
+    augment = [v2.RandomAffine(0, translate=(0.25, 0.25))]
+    data = TensorDataModule(images, [0, 1] * 200, augment=augment, val_split=0, test_split=0)
+    places = everything(data.train_dataloader())[0].nonzero()[:, 2:]
+    assert len(places) == 400
+    assert (places - torch.tensor([5, 20])).abs().amax(0).tolist() == [3, 10]
