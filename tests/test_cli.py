@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 import lightning_utils as lu
 from lightning_utils.binary import load_packed
 from lightning_utils.cli import main
-from lightning_utils.models import ConvNet
+from lightning_utils.models import CompactNet, ConvNet
 from tests.data import formats
 from tests.data.test_contract import STORED
 from tests.helpers import ROOT, Stranger, assert_identical, is_binary, snapshot, trainer
@@ -56,6 +56,28 @@ def run(command):
 def logged(version, root="."):
     with open(f"{root}/lightning_logs/version_{version}/metrics.csv") as file:
         return {name: float(value) for row in csv.DictReader(file) for name, value in row.items() if value}
+
+
+KEPT_WEIGHTS = ROOT / "examples" / "weights" / "cifar10_binary.safetensors"
+
+
+def test_the_kept_cifar_10_weights_are_binary_but_for_the_first_and_last_layer():
+    model = lu.ImageClassifier(CompactNet(), 10, mean=[0] * 3, std=[1] * 3)
+    load_packed(model, KEPT_WEIGHTS)
+    convolutions = [layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)]
+    assert [is_binary(layer.weight) for layer in convolutions] == [True] * 6
+    assert KEPT_WEIGHTS.stat().st_size < 600_000
+
+
+def test_the_kept_cifar_10_weights_give_the_figure_of_the_docs(whole_cifar10, cache):
+    main(
+        [
+            *("test", "--config", str(CONFIGS / "cifar10_binary.yaml"), "--weights", str(KEPT_WEIGHTS)),
+            *("--data.data_dir", str(whole_cifar10), "--data.cache_dir", str(cache)),
+            *f"{QUIET} --trainer.logger CSVLogger --trainer.logger.save_dir .".split(),
+        ]
+    )
+    assert logged(0)["test_top1"] == pytest.approx(0.9167, abs=0.0003)
 
 
 def test_the_demo(capsys):

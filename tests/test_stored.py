@@ -1,9 +1,12 @@
 """What a release has stored still opens, and what a later one stores is not misread."""
 
+import csv
+import os
 import sys
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import lightning_utils as lu
@@ -60,6 +63,25 @@ def test_a_config_and_weights_from_the_command_line_of_0_1_still_open(monkeypatc
     stored, fresh = (lu.ImageClassifier.load_from_checkpoint(path) for path in (STORED / "cli-0.1.pt", "m.1.pt"))
     assert stored.hparams.items() <= fresh.hparams.items()
     torch.testing.assert_close(snapshot(stored), snapshot(fresh), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*not be exact")
+def test_the_files_of_the_command_line_of_0_2_still_open(monkeypatch):
+    """The checkpoint is from the middle of an epoch, and the packed file from its end."""
+    monkeypatch.setattr(sys, "argv", ["pytest"])
+    config, packed = str(STORED / "config-0.2.yaml"), str(STORED / "cli-0.2.safetensors")
+    main(["fit", "--config", config, "--ckpt_path", str(STORED / "cli-0.2.pt")])
+    resumed = lu.ImageClassifier.load_from_checkpoint("m.4.pt")
+    expected = snapshot(resumed)
+    load_packed(resumed, packed)
+    torch.testing.assert_close(snapshot(resumed), expected, atol=1e-4, rtol=0)
+
+    Image.new("RGB", (20, 30)).save("new.png")
+    for source in (["--weights", packed], ["--ckpt_path", str(STORED / "cli-0.2.pt")]):
+        main(["predict", "--config", config, *source, "--images", "new.png"])
+        with open("predictions.csv") as file:
+            assert [row["predicted_class"] in ("3", "5", "8") for row in csv.DictReader(file)] == [True]
+        os.remove("predictions.csv")
 
 
 @pytest.mark.parametrize(

@@ -198,3 +198,12 @@ def test_the_activation(gradient, slopes):
         warnings.simplefilter("ignore")  # tracing is deprecated, but ONNX's older exporter still uses it
         assert "ge_" not in str(torch.jit.trace(BinaryActivation(), x).inlined_graph)
     assert torch.autograd.grad(3 * y.sum(), x)[0].tolist() == [3 * slope for slope in slopes]
+
+
+def test_layers_with_the_same_signs_and_other_scales_are_not_tied():
+    net, loaded = (nn.Sequential(nn.Linear(8, 3), nn.Linear(8, 3)) for _ in range(2))
+    net[0].weight.data = net[0].weight.sign()
+    net[1].weight.data = 2 * net[0].weight.data
+    save_packed(net, "m")
+    load_packed(loaded, "m")
+    assert_identical(snapshot(loaded), snapshot(net))

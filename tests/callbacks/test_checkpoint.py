@@ -310,3 +310,11 @@ def test_triggers_under_manual_optimization(trigger):
     model.automatic_optimization = False
     trainer(TemplateCheckpoint("run/m.%.pt", **trigger)).fit(model, loader())
     assert numbers() == ([4, 6, 10] if "every_n_train_steps" in trigger else [2, 4, 6, 8, 10])
+
+
+@pytest.mark.parametrize("ends", [[3], [2, 3]], ids=["unbroken", "restarted"])
+def test_of_two_equally_bad_files_the_earlier_goes(ends, monkeypatch):
+    monkeypatch.setattr(Scripted, "scores", (5.0, 5.0, 1.0))
+    for epochs in ends:
+        fit(TemplateCheckpoint("run/m.%.pt", monitor="score", save_top_k=2), max_epochs=epochs, ckpt_path="last")
+    assert numbers() == [10, 15]

@@ -44,6 +44,21 @@ def test_no_count_overflows_where_all_bits_differ(inputs, kernel):
     assert_identical(accelerated(layer, x)(x), layer(x).detach())
 
 
+@pytest.mark.parametrize(
+    "sign",
+    [lambda x: torch.where(x > 0, 1.0, -1.0), lambda x: torch.where(x >= 0, 1.0, -1.0), torch.sign],
+    ids=["-1", "+1", "0"],
+)
+def test_each_kind_of_sign_at_exactly_zero(sign, kernel):
+    class Signed(nn.Linear):
+        def forward(self, x):
+            return super().forward(sign(x))
+
+    net, x = nn.Sequential(Signed(40, 5, bias=False)), torch.randint(-1, 2, (6, 40)).float()
+    net[0].weight.data = signs(5, 40)
+    assert_identical(fused(net, signs(2, 40) / 2)(x), net(x).detach())
+
+
 @pytest.mark.parametrize("block", BLOCKS)
 def test_fused_steps_equal_the_portable_ones(block, kernel, three_parts, monkeypatch):
     net, x = with_statistics(ResNet(block, (12, 24), 1)), torch.rand(3, 3, 9, 9)
