@@ -194,6 +194,7 @@ def test_a_binary_activation(gpu, gradient):
     "make",
     [
         partial(models.ConvNet, width=2),
+        partial(models.CompactNet, widths=(4, 4)),
         partial(models.XNORNet, width=2),
         partial(models.WideResNet, 10, 1),
         partial(models.BinaryResNet, 20),
