@@ -177,6 +177,18 @@ def test_any_optimizer_trains_a_learned_scale(optimizer):
     assert len(group.get("param_names", group["params"])) == len(group["params"])
 
 
+def test_adagrad_starts_a_scale_that_its_checkpoint_lacks_from_its_initial_value():
+    net = small_net()
+    optimizer = torch.optim.Adagrad(net.parameters(), initial_accumulator_value=0.25)
+    plain = optimizer.state_dict()
+    with QuantizedTraining(net, optimizer, quantizer=LearnedScaleQuantizer()):
+        optimizer.load_state_dict(plain)
+        scale = optimizer.param_groups[0]["params"][-1]
+        scale.grad = torch.full_like(scale, 2)
+        optimizer.step()
+        assert (optimizer.state[scale]["sum"] == 4.25).all()
+
+
 def test_the_tuner_with_a_learned_scale():
     model = Stranger()
     twin = copy.deepcopy(model)
@@ -262,7 +274,6 @@ class Scores(Callback):
         self.losses.append(trainer.callback_metrics["val_loss"].item())
 
 
-@pytest.mark.filterwarnings("ignore:.*the training loader has no `state_dict`")
 @pytest.mark.parametrize("restart", [None, 10, 15])
 def test_before_start_all_is_float_and_is_not_kept_as_the_best(restart):
     class Plateau(Stranger):
@@ -287,7 +298,10 @@ def test_before_start_all_is_float_and_is_not_kept_as_the_best(restart):
     if restart:
         with pytest.raises(KeyError):
             run(None, LambdaCallback(on_train_batch_start=stop))
-    fitting, savers = run(restart and f"ours/{restart}.pt")
+        with pytest.warns(UserWarning, match="loader has no `state_dict`"):
+            fitting, savers = run(f"ours/{restart}.pt")
+    else:
+        fitting, savers = run(None)
     assert (fitting.global_step, fitting.optimizers[0].param_groups[0]["lr"]) == (25, 0.1)
     assert [torch.load(saver.best_model_path)["global_step"] for saver in savers] == [20, 20]
     assert savers[0].best_model_path.endswith("best.ckpt")

@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.binary.training.overrides import Method, State, override
@@ -44,6 +44,7 @@ class _QuantizerParameters:
         self.names: dict[Tensor, str] = {}
         optimizer.register_state_dict_post_hook(self._set_apart)
         optimizer.register_load_state_dict_pre_hook(self._merge)
+        optimizer.register_load_state_dict_post_hook(self._give_first_state)
 
     def add(self, optimizer: Optimizer, weights: Sequence[QuantizedWeight]) -> None:
         """Add the parameters. They take the place and the state of earlier ones with the same names and shapes."""
@@ -66,6 +67,13 @@ class _QuantizerParameters:
             self.names[parameter] = name
         if saved is not None:
             optimizer.load_state_dict(saved)
+        self._give_first_state(optimizer)
+
+    def _give_first_state(self, optimizer: Optimizer) -> None:
+        """Other optimizers make a parameter's state at its first step. torch 2.9's Adagrad does only as it is built."""
+        if isinstance(optimizer, Adagrad) and (new := [p for p in self.names if not optimizer.state.get(p)]):
+            options = {key: optimizer.defaults[key] for key in ("initial_accumulator_value", "fused")}
+            optimizer.state.update(Adagrad(new, **options).state)
 
     def _set_apart(self, optimizer: Optimizer, saved: State) -> None:
         """Move the quantizers' entries out of a state dict that is being saved, and into their group's own key."""
