@@ -174,7 +174,6 @@ class Leave(Callback):
             raise Killed
 
 
-@pytest.mark.filterwarnings("ignore:Resuming from.*processes")
 @pytest.mark.parametrize(
     "starts",
     [
@@ -187,10 +186,12 @@ class Leave(Callback):
     ids=str,
 )
 def test_after_a_change_of_batches_or_ranks_the_epoch_serves_what_remains(starts):
+    warnings.filterwarnings("ignore", "Resuming from.*processes")  # a mark would yield to that of the module
     for batch_size, ranks, count in starts:
         options = {"saving": EACH_STEP, "module": data(batch_size=batch_size), **(TWO_RANKS if ranks > 1 else {})}
         with suppress(torch.multiprocessing.ProcessRaisedException):
             run = job(Served(), Leave(count), **options)
+    assert len(list(Path().glob("served*"))) == max(ranks for _, ranks, _ in starts)
     served = sorted(int(number) for path in Path().glob("served*") for number in path.read_text().split())
     assert served == sorted(round(48 * float(image[0, 0, 0])) for image, _ in run.datamodule.dataset_train)
     assert run.current_epoch == 3
@@ -248,6 +249,9 @@ def test_what_finetuning_has_unfrozen_stays_so():
 
 @pytest.mark.parametrize("cause", ["StochasticWeightAveraging", "on_epoch=True", "loader has no `state_dict`"])
 def test_what_cannot_be_exact_is_named(cause):
+    if cause == "StochasticWeightAveraging" and torch.__version__ < "2.10":
+        pytest.skip("this torch keeps a method in the state of SWA's schedule, which `weights_only` refuses")
+
     class Means(Stranger):
         def on_before_backward(self, loss):
             self.log("loss", loss, on_epoch=True, batch_size=1)
