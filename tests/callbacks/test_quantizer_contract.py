@@ -14,7 +14,7 @@ from lightning_utils import BinarizeWeights, ImageClassifier, TemplateCheckpoint
 from lightning_utils.binary import QuantizedTraining, load_packed, save_packed
 from lightning_utils.cli import main
 from tests.helpers import TWO_RANKS, Stranger, assert_identical, batches, loader, sgd, snapshot, trainer
-from tests.methods import METHODS, Loop
+from tests.methods import METHODS, Loop, Tracking
 
 NAMES = ["2", "5"]
 # None of this may come with a warning of ours.
@@ -87,6 +87,9 @@ def test_manual_optimization_that_zeroes_the_module(method):
 
 
 def test_compiled(method):
+    if method[0] is Tracking and torch.__version__ < "2.14":
+        pytest.skip("torch 2.9 loses a compiled change of any buffer that is a single float64")
+
     class Compiled(Stranger):
         def __init__(self, net):
             super().__init__(net)

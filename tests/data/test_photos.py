@@ -109,6 +109,8 @@ def test_dim_16_bit_images(name):
 
 @pytest.mark.parametrize(("name", "kind"), [("x.avif", "AVIF"), ("x.tga", "TGA"), ("x", "JPEG"), ("x.jpg", "WEBP")])
 def test_whatever_pillow_reads_is_read_by_its_content(name, kind):
+    if kind not in Image.registered_extensions().values():
+        pytest.skip(f"this Pillow has no {kind}")
     content = saved(PHOTO, kind)
     assert_identical(decoded(content, name)[0], pixels(Image.open(io.BytesIO(content))))
 
