@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ _REFUSED = {
 _ASCEND_CROSS_ENTROPY = {"PGDAttack", "MomentumIterativeAttack", "GradientSignAttack", "GradientAttack"}
 _ALWAYS_TARGETED = {"LBFGSAttack", "JacobianSaliencyMapAttack"}  # they move an image towards the label that they get
 _GRADIENT_FREE = {"SinglePixelAttack", "LocalSearchAttack", "LinfSPSAAttack"}
+_USE_SCIPY = {"LBFGSAttack", "SpatialTransformAttack"}
 _NORMS = {"Linf": torch.inf, "L2": 2, "L1": 1}
 
 
@@ -43,6 +45,18 @@ def import_attacks() -> ModuleType:
     finally:
         if lent:
             del gradcheck["zero_gradients"]
+
+
+@contextmanager
+def _scipy_that_takes_iprint() -> Iterator[None]:
+    """advertorch passes `iprint` to SciPy's L-BFGS. It only printed, and SciPy 1.18 has dropped it."""
+    optimize = vars(import_extra("scipy.optimize", "advertorch"))
+    minimize = optimize["fmin_l_bfgs_b"]
+    optimize["fmin_l_bfgs_b"] = lambda *args, iprint=None, **options: minimize(*args, **options)
+    try:
+        yield
+    finally:
+        optimize["fmin_l_bfgs_b"] = minimize
 
 
 class AdvertorchAttack(Attack):
@@ -114,7 +128,8 @@ class AdvertorchAttack(Attack):
         attack, given_labels = getattr(import_attacks(), self.name)(logits, **options), labels
         if self._derives_from(_ALWAYS_TARGETED):
             attack.targeted, given_labels = True, clean.scatter(1, labels[:, None], -torch.inf).argmax(1)
-        attacked = attack.perturb(images.clone(), given_labels).detach()
+        with _scipy_that_takes_iprint() if self._derives_from(_USE_SCIPY) else nullcontext():
+            attacked = attack.perturb(images.clone(), given_labels).detach()
         failed = self._failures(attack, images, attacked)
         attacked = torch.where(per_image(failed, images), images, attacked)
         logits.check()
