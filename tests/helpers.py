@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests" / "stored"
 TWO_RANKS = {"devices": 2, "strategy": "ddp_fork"}
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def trainer(*callbacks, **options):

@@ -21,7 +21,7 @@ from lightning_utils import (
 from lightning_utils.attacks import PGD, AdvertorchAttack
 from lightning_utils.binary import BinaryActivation
 from lightning_utils.objectives import TRADES, Distillation
-from tests.helpers import Stranger, assert_identical, batches, is_binary, loader, small_net, trainer
+from tests.helpers import Stranger, assert_identical, batches, is_binary, loader, needs_torchscript, small_net, trainer
 
 
 class Output(NamedTuple):
@@ -98,6 +98,7 @@ class AsTuple(nn.Sequential):
         return Output(x, x.mean((2, 3)))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit|to_torchscript|updated_called)")
 @pytest.mark.parametrize(
     "make",
@@ -118,6 +119,7 @@ def test_the_classifier_can_be_scripted_and_saved(make):
     torch.testing.assert_close(torch.jit.load("model.pt")(images), model(images))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*(TorchScript|torch.jit|to_torchscript|updated_called)")
 def test_a_module_that_holds_our_metrics_can_be_scripted():
     model, ((images, _),) = Stranger(optimizer=None), batches(1)

@@ -99,8 +99,8 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool = True) -> 
 def _why_refused(file: IO[bytes], is_archive: bool, error: Exception) -> str:
     if not is_archive:
         return (
-            "is a pickle with no checksums, as torch wrote before 1.6. It is damaged, or holds objects that "
-            f"`weights_only` loading refuses. Copy it again. {_TRUST}"
+            "is a pickle with no checksums, as torch wrote before 1.6. It is damaged, or `weights_only` loading "
+            f"refuses it, as torch 2.16 does all such files. {_TRUST}"
         )
     with zipfile.ZipFile(file) as archive:
         if not (pickles := [name for name in archive.namelist() if name.endswith("/data.pkl")]):

@@ -1,4 +1,3 @@
-import warnings
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,7 @@ from lightning_utils.binary import (
     save_packed,
 )
 from lightning_utils.models import BinaryResNet, PreActResNet, XNORNet
-from tests.helpers import assert_identical, small_net, snapshot
+from tests.helpers import assert_identical, needs_torchscript, small_net, snapshot
 
 
 def assorted():
@@ -194,9 +193,6 @@ def test_the_activation(gradient, slopes):
     x = torch.tensor([-1.5, -1, -0.5, -0.0, 0, 0.25, 2], requires_grad=True)
     y = BinaryActivation(gradient=gradient)(x)
     assert y.tolist() == [-1, -1, -1, 1, 1, 1, 1]
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # tracing is deprecated, but ONNX's older exporter still uses it
-        assert "ge_" not in str(torch.jit.trace(BinaryActivation(), x).inlined_graph)
     assert torch.autograd.grad(3 * y.sum(), x)[0].tolist() == [3 * slope for slope in slopes]
 
 
@@ -207,3 +203,10 @@ def test_layers_with_the_same_signs_and_other_scales_are_not_tied():
     save_packed(net, "m")
     load_packed(loaded, "m")
     assert_identical(snapshot(loaded), snapshot(net))
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore")  # tracing is deprecated, but ONNX's older exporter uses it
+@torch.no_grad()
+def test_a_traced_activation_compares_out_of_place():
+    assert "ge_" not in str(torch.jit.trace(BinaryActivation(), torch.randn(7)).inlined_graph)

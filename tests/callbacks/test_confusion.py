@@ -31,7 +31,7 @@ def case(count=37):
 def assert_right(scores, labels, mistakes):
     predicted = scores.argmax(1)
     assert np.array_equal(np.array(table("matrix"))[1:, 1:].astype(int), metrics.confusion_matrix(labels, predicted))
-    precision, recall, _, support = metrics.precision_recall_fscore_support(labels, predicted)
+    precision, recall, _, support = metrics.precision_recall_fscore_support(labels, predicted, average=None)
     columns = np.array(table("per_class"))[1:, [2, 5, 6]].astype(float).T
     np.testing.assert_allclose(columns, [support, precision, recall], atol=1e-6)
     confidence = scores.softmax(1).amax(1).masked_fill(predicted == labels, 0).topk(mistakes)

@@ -13,7 +13,7 @@ from torch import nn
 from lightning_utils.binary import TernaryQuantizer, binarized, load_packed, save_packed
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints import load_weights
-from tests.helpers import STORED, assert_identical, snapshot
+from tests.helpers import STORED, assert_identical, needs_torchscript, snapshot
 
 
 def tied():
@@ -88,7 +88,7 @@ def zipped(path):
     [
         (lambda path: torch.save(tied().state_dict(), path, pickle_protocol=5), "intact.*pickle_protocol=5"),
         (lambda path: torch.save({"net": tied()}, path), "holds a pickled torch.nn"),
-        (lambda path: torch.jit.save(torch.jit.script(nn.Linear(2, 2)), path), "TorchScript"),
+        pytest.param(lambda path: torch.jit.script(nn.Linear(2, 2)).save(path), "TorchScript", marks=needs_torchscript),
         (lambda path: Path(path).write_bytes(pickle.dumps(tied())), "a pickle with no checksums"),
         (zipped, "zip archive.*unpack it"),
     ],

@@ -1,5 +1,6 @@
 import argparse
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,14 @@ def test_an_old_file_from_a_gpu():
     data = Path("w.pt").read_bytes()
     assert b"X\x03\0\0\0cpu" in data
     Path("w.pt").write_bytes(data.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:3"))
-    load_weights(net, "w.pt")
+    try:
+        torch.load("w.pt", map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # this torch trusts no file of that age
+        with pytest.raises(ValueError, match="before 1.6.*`weights_only` to false"):
+            load_weights(net, "w.pt")
+        load_weights(net, "w.pt", weights_only=False)
+    else:
+        load_weights(net, "w.pt")
     assert_identical(snapshot(net), snapshot(source))
 
 

@@ -58,7 +58,7 @@ def test_against_brute_force_and_scikit_learn(seed):
     scored = partial(
         sklearn.metrics.precision_recall_fscore_support, labels, summed.argmax(1), labels=classes, zero_division=0
     )
-    for name, by_class in zip("pr", scored(), strict=False):
+    for name, by_class in zip("pr", scored(average=None), strict=False):
         assert collection[name].per_class().tolist() == pytest.approx(by_class.tolist())
     pair = scored(average="micro")[:2]
     matrix = members["r"].confusion_matrix
