@@ -294,6 +294,22 @@ def test_a_mistake_ends_in_a_few_lines(words, message, capsys, monkeypatch):
     assert len(said.splitlines()) <= 4, said
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "blank.yaml is empty"),
+        ("# data: DigitsDataModule", "blank.yaml is empty"),
+        ("data:\n  class_path:\n  init_args: {batch_size: 4}", "`class_path` under `data` is empty"),
+        ("model: {net: {class_path: ''}}", "`class_path` under `net` is empty"),
+        ("trainer:\n  callbacks:\n    - class_path:", "`class_path` under `callbacks` is empty"),
+    ],
+)
+def test_a_blank_in_a_config_is_named(text, message):
+    Path("blank.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        run("fit --config blank.yaml")
+
+
 def test_a_fault_in_the_users_file_names_its_line():
     Path("mine.py").write_text("def make():\n    return undefined\n")
     command = [sys.executable, "-m", "lightning_utils", *f"fit {GREY} --model.net mine.make".split()]

@@ -28,7 +28,10 @@ class Setting:
 
 
 class Given:
-    """The settings in `words`, in order. Whatever is malformed is passed over, and left to the parser to report."""
+    """The settings in `words`, in order. Whatever is malformed is passed over, and left to the parser to report.
+
+    The exceptions are an empty config and an empty `class_path`, whose cause the parser does not name.
+    """
 
     def __init__(self, words: Sequence[str]) -> None:
         self.settings = [
@@ -70,11 +73,15 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 def _flattened(path: list[str], value: Any, folder: Path) -> Iterator[tuple[str, Any]]:
     """The dotted key and the value of each setting inside `value`. A file is looked for from `folder`."""
     if isinstance(value, str) and path[-1] in _SECTIONS:
+        source = value
         with suppress(OSError, ValueError, yaml.YAMLError):
             if (file := folder / Path(value).expanduser()).is_file():
                 value, folder = yaml.safe_load(file.read_bytes()), file.parent
         with suppress(yaml.YAMLError):
             value = yaml.safe_load(value) if isinstance(value, str) and ":" in value else value
+        if value is None and path == ["config"]:
+            raise ValueError(f"{source} is empty. Save the settings in it, or leave this `--config` out.")
+        _check_classes_are_named(value, path[-1])
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _flattened([*path, *str(name).split(".")], inner, folder)
@@ -82,3 +89,14 @@ def _flattened(path: list[str], value: Any, folder: Path) -> Iterator[tuple[str,
     while path and path[0] in ("config", *_SUBCOMMANDS):
         path = path[1:]
     yield ".".join(name for name in path if name not in _WRAPPERS), value
+
+
+def _check_classes_are_named(value: Any, option: str) -> None:
+    if isinstance(value, list):
+        for item in value:
+            _check_classes_are_named(item, option)
+    elif isinstance(value, Mapping):
+        if not value.get("class_path", True):
+            raise ValueError(f"A `class_path` under `{option}` is empty. Write the name of a class after it.")
+        for name, inner in value.items():
+            _check_classes_are_named(inner, name)
