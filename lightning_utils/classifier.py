@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 from torchmetrics import MetricCollection
 
-from lightning_utils._arguments import real_number, whole_number
-from lightning_utils._batches import CropBatch, images_of, scores_over_views
-from lightning_utils._checks import PendingChecks
-from lightning_utils._loop import batches_done
-from lightning_utils._progress import run_progress
-from lightning_utils._scores import scores_of
+from lightning_utils._common.arguments import real_number, whole_number
+from lightning_utils._common.batches import CropBatch, images_of, scores_over_views
+from lightning_utils._common.checks import PendingChecks
+from lightning_utils._common.progress import run_progress
+from lightning_utils._common.scores import scores_of
+from lightning_utils._lightning.loop import batches_done
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.binary.bop import ModelParameters

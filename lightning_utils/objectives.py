@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_utils._arguments import real_number
-from lightning_utils._scores import as_logits, scores_of
+from lightning_utils._common.arguments import real_number
+from lightning_utils._common.scores import as_logits, scores_of
 from lightning_utils.attacks.base import Attack, attack_mode, run_attack
 from lightning_utils.attacks.gradient import PGD
 from lightning_utils.binary.weights_file import WeightsFile

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from lightning_utils._arguments import real_number
+from lightning_utils._common.arguments import real_number
 
 __all__ = ["CosineSchedule", "Schedule", "StepSchedule", "TriangleSchedule"]
 

@@ -47,6 +47,13 @@ def test_models_that_0_1_pickled_still_open():
     assert not is_binary(stored["training"].net[4].weight)
 
 
+def test_a_model_that_0_2_pickled_still_opens():
+    stored = torch.load(STORED / "pickled-0.2.pt", weights_only=False)
+    torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
+    trainer(lu.TemplateCheckpoint("%.pt"), max_steps=1).fit(stored["model"], lu.DigitsDataModule())
+    assert not is_binary(torch.load("1.pt")["state_dict"]["net.head.1.weight"])
+
+
 def test_version_2_files_still_open():
     resumed = stored_run(ckpt_path=STORED / "checkpoint-v2.pt", quantizer=ReCUQuantizer())
     expected = snapshot(resumed)

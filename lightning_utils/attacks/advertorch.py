@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_utils._arguments import number_or_fraction
-from lightning_utils._requirements import import_extra
+from lightning_utils._common.arguments import number_or_fraction
+from lightning_utils._common.requirements import import_extra
 from lightning_utils.attacks.base import Attack, check_reach, per_image
 from lightning_utils.attacks.loss import hard_labels, rescaled_cross_entropy
 from lightning_utils.attacks.masking import Logits, check_masking, gradient_of, is_masked

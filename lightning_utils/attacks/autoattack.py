@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_utils._arguments import number_or_fraction
-from lightning_utils._devices import seeded
-from lightning_utils._requirements import import_extra
+from lightning_utils._common.arguments import number_or_fraction
+from lightning_utils._common.devices import seeded
+from lightning_utils._common.requirements import import_extra
 from lightning_utils.attacks.base import Attack, check_budget
 from lightning_utils.attacks.loss import hard_labels
 from lightning_utils.attacks.masking import Logits

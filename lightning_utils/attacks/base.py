@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from lightning_utils._checks import check_range
-from lightning_utils._scores import scores_of
+from lightning_utils._common.checks import check_range
+from lightning_utils._common.scores import scores_of
 from lightning_utils.attacks.masking import warn_of_binary_activations
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_utils._arguments import number_or_fraction, real_number, whole_number
+from lightning_utils._common.arguments import number_or_fraction, real_number, whole_number
 from lightning_utils.attacks.base import Attack, check_budget, check_reach, per_image
 from lightning_utils.attacks.loss import hard_labels, rescaled_cross_entropy
 from lightning_utils.attacks.masking import Logits, check_masking, gradient_of, is_masked

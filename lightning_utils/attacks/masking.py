@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_utils._checks import check_range
-from lightning_utils._scores import are_probabilities, as_logits, scores_of
+from lightning_utils._common.checks import check_range
+from lightning_utils._common.scores import are_probabilities, as_logits, scores_of
 from lightning_utils.attacks.loss import hard_labels
 from lightning_utils.binary.activation import BinaryActivation
 

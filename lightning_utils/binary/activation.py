@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._devices import is_on_cpu
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.devices import is_on_cpu
 from lightning_utils.binary.progress import FollowsProgress
 from lightning_utils.binary.quantizers.base import straight_through
 from lightning_utils.binary.quantizers.irnet import narrowing_slope

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
-from lightning_utils._arguments import real_number
+from lightning_utils._common.arguments import real_number
 from lightning_utils.binary.helpers import binary_parameter_groups
 from lightning_utils.binary.quantizers.base import signs
 

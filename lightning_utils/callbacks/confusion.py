@@ -14,12 +14,12 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._batches import class_names_of, images_and_labels, scores_over_views
-from lightning_utils._pictures import draw_grid, shortened
-from lightning_utils._requirements import refuse_mixed_imports
-from lightning_utils._scores import as_logits, scores_of
-from lightning_utils._tables import numbered_paths, write_table
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.batches import class_names_of, images_and_labels, scores_over_views
+from lightning_utils._common.pictures import draw_grid, shortened
+from lightning_utils._common.requirements import refuse_mixed_imports
+from lightning_utils._common.scores import as_logits, scores_of
+from lightning_utils._common.tables import numbered_paths, write_table
 from lightning_utils.metrics.confusion import ConfusionPrecision, ConfusionRecall
 
 

@@ -9,12 +9,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._batches import images_and_labels
-from lightning_utils._checks import PendingChecks, check_range
-from lightning_utils._devices import seeded
-from lightning_utils._requirements import refuse_mixed_imports
-from lightning_utils._scores import are_probabilities, as_logits, scores_of
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.batches import images_and_labels
+from lightning_utils._common.checks import PendingChecks, check_range
+from lightning_utils._common.devices import seeded
+from lightning_utils._common.requirements import refuse_mixed_imports
+from lightning_utils._common.scores import are_probabilities, as_logits, scores_of
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.masking import verify_no_softmax, warn_of_binary_activations
 from lightning_utils.callbacks.spread import SpreadSample

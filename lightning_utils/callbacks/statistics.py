@@ -8,8 +8,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.binary.training.distributed import whole
 from lightning_utils.binary.training.running import run_of
 from lightning_utils.binary.training.weight import QuantizedWeight

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
-from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.callbacks.transcript import Transcript
 from lightning_utils.checkpoints.path import local_path
 

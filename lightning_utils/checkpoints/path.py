@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fsspec
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.checkpoints import folders
 
 

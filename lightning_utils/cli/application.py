@@ -15,8 +15,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_utils._batches import images_of, scores_over_views
-from lightning_utils._scores import scores_of
+from lightning_utils._common.batches import images_of, scores_over_views
+from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.reading import read_checkpoint
 from lightning_utils.classifier import ImageClassifier

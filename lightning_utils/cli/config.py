@@ -10,7 +10,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_utils._tables import numbered_paths
+from lightning_utils._common.tables import numbered_paths
 
 
 class KeepConfigs(SaveConfigCallback):

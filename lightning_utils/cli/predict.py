@@ -13,9 +13,9 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
-from lightning_utils._batches import class_names_of
-from lightning_utils._scores import as_logits, scores_of
-from lightning_utils._tables import numbered_paths, write_table
+from lightning_utils._common.batches import class_names_of
+from lightning_utils._common.scores import as_logits, scores_of
+from lightning_utils._common.tables import numbered_paths, write_table
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.callbacks import TemplateCheckpoint
 from lightning_utils.checkpoints.path import state_file

@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_utils._devices import seeded
+from lightning_utils._common.devices import seeded
 from lightning_utils.classifier import ImageClassifier
 from lightning_utils.cli.given import NETWORKS, Given
 from lightning_utils.data import ImageDataModule

@@ -14,8 +14,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._requirements import MIXED_IMPORTS, refuse_mixed_imports
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.requirements import MIXED_IMPORTS, refuse_mixed_imports
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.facts import Facts, height_and_width
 from lightning_utils.data.loading.dataset import ImageSplit, sample_batch

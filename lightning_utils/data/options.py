@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.data.splits.draw import check_size
 from lightning_utils.data.splits.plan import resolve_classes
 from lightning_utils.data.transforms.base import BatchTransform

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 
 Statistics = tuple[Sequence[float], Sequence[float]]  # each channel's mean, and its standard deviation
 NOISY_UNIT_RANGE = -0.4, 1.4  # [0, 1], with room for noise; a normalized image goes beyond

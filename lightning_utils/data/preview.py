@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import Subset
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._batches import CropBatch
-from lightning_utils._pictures import draw_grid, shortened
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.batches import CropBatch
+from lightning_utils._common.pictures import draw_grid, shortened
 from lightning_utils.data.loading.dataset import ImageSplit
 from lightning_utils.data.pixels import to_float
 from lightning_utils.data.transforms.inspection import find_normalization

@@ -3,7 +3,7 @@
 import math
 from typing import SupportsFloat
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 
 
 def sigfig(value: SupportsFloat, digits: int = 3, width: int = 5) -> str:

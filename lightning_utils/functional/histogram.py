@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.functional.arrays import as_tensor
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.functional.arrays import as_tensor
 
 Values = TypeVar("Values", Tensor, np.ndarray)

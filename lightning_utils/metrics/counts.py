@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._checks import check_range
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.checks import check_range
 
 
 def _verify_labels(low: float, high: float, name: str, num_classes: int) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._devices import to_device
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.devices import to_device
 from lightning_utils.metrics.counts import CountingMetric, as_numpy, checked_labels, fraction, prepare
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.binary.activation import ActivationGradient, BinaryActivation, by_channel
 from lightning_utils.models.init import he_init_
 from lightning_utils.models.portable import in_fastest_layout

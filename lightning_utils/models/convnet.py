@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.models.portable import AdaptiveAvgPool2d, in_fastest_layout
 
 

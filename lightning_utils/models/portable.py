@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_utils._devices import is_on_cpu
+from lightning_utils._common.devices import is_on_cpu
 
 
 def in_fastest_layout(images: Tensor) -> Tensor:

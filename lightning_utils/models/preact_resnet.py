@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.models.init import he_init_
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd
 from lightning_utils.models.preact_resnet import stage

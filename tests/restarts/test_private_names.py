@@ -6,7 +6,7 @@ import inspect
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_utils import _loop
+from lightning_utils._lightning import loop as _loop
 from lightning_utils.callbacks.checkpoint.internals import DeferringCheckpoint
 from tests.helpers import ROOT, trainer
 
@@ -40,5 +40,5 @@ def test_one_file_reaches_into_the_loops():
         names = {getattr(node, "attr", None) for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))}
         return names & {"fit_loop", "_checkpoint_connector", "_signal_connector"}
 
-    assert [path.name for path in ROOT.glob("lightning_utils/**/*.py") if reaches(path)] == ["_loop.py"]
+    assert [path.name for path in ROOT.glob("lightning_utils/**/*.py") if reaches(path)] == ["loop.py"]
     assert _loop.batches_done(RUN) == 0

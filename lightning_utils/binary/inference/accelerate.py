@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import TraceError
 
-from lightning_utils._requirements import import_extra
+from lightning_utils._common.requirements import import_extra
 from lightning_utils.binary.inference.fused import FusedForward
 from lightning_utils.binary.inference.layers import PopcountLayer
 from lightning_utils.binary.inference.passes import PASSES

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_utils._requirements import import_extra
-from lightning_utils._scores import scores_of
+from lightning_utils._common.requirements import import_extra
+from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.helpers import as_validated
 from lightning_utils.binary.levels import Levels, find_levels, snap
 from lightning_utils.checkpoints.atomic import atomic_write

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_utils._requirements import import_extra
+from lightning_utils._common.requirements import import_extra
 from lightning_utils.binary.inference.geometry import geometry_of
 from lightning_utils.binary.inference.ops import (
     Add,

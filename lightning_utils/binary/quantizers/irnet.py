@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_utils._arguments import real_number
-from lightning_utils._devices import is_on_cpu
+from lightning_utils._common.arguments import real_number
+from lightning_utils._common.devices import is_on_cpu
 from lightning_utils.binary.quantizers.base import (
     Quantizer,
     centred_and_deviation,

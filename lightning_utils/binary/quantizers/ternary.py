@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_utils._arguments import real_number
+from lightning_utils._common.arguments import real_number
 from lightning_utils.binary.quantizers.base import Quantizer, filter_mean, straight_through
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_utils._arguments import real_number
+from lightning_utils._common.arguments import real_number
 from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.progress import UNKNOWN_LENGTH
 from lightning_utils.binary.quantizers import Quantizer, XNORQuantizer

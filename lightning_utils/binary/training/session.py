@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.binary.quantizers import Quantizer
 from lightning_utils.binary.selection import Patterns, Selection
 from lightning_utils.binary.training import baking

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.binary import Quantizer, XNORQuantizer
 from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.quantizers.xnor import GradientRule

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_utils._progress import run_progress
+from lightning_utils._common.progress import run_progress
 from lightning_utils.binary import QuantizedTraining
 from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.training.plan import Plan

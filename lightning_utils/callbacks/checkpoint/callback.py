@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_utils import _loop
-from lightning_utils._arguments import whole_number
-from lightning_utils._requirements import refuse_mixed_imports
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.requirements import refuse_mixed_imports
+from lightning_utils._lightning import loop as _loop
 from lightning_utils.callbacks.checkpoint.files import Files
 from lightning_utils.callbacks.checkpoint.internals import Due
 from lightning_utils.callbacks.checkpoint.io import AtomicCheckpointIO, exists, is_default, on_rank_zero, plain_values

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_utils._loop import collect_checkpoint
+from lightning_utils._lightning.loop import collect_checkpoint
 
 _FREE_SECONDS, _SHARE_OF_THE_RUN = 2.0, 0.02
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from lightning_utils._loop import steps_and_batches
+from lightning_utils._lightning.loop import steps_and_batches
 from lightning_utils.callbacks.checkpoint.io import exists, is_default, is_intact, plain_values
 from lightning_utils.callbacks.checkpoint.position import KEY, POSITION
 from lightning_utils.checkpoints.atomic import remove_partials

@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, Timer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from lightning_utils import _loop
-from lightning_utils._loop import Point
+from lightning_utils._lightning import loop as _loop
+from lightning_utils._lightning.loop import Point
 from lightning_utils.callbacks.checkpoint import exactness
 from lightning_utils.callbacks.checkpoint.fallback import Fallback
 from lightning_utils.callbacks.checkpoint.files import Reader, newest_state

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_utils._loop import Point
+from lightning_utils._lightning.loop import Point
 from lightning_utils.callbacks.checkpoint.files import Files, Reader
 from lightning_utils.callbacks.checkpoint.internals import DeferringCheckpoint, Due
 from lightning_utils.callbacks.checkpoint.io import exists

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import functional
 
-from lightning_utils._batches import CropBatch
-from lightning_utils._devices import to_device
+from lightning_utils._common.batches import CropBatch
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.pixels import NOISY_UNIT_RANGE, Statistics, normalize_, to_bytes, to_float
 from lightning_utils.data.sources.store import Store
 from lightning_utils.data.transforms.inspection import find_normalization

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
-from lightning_utils._loop import batches_done, set_batches_done
+from lightning_utils._lightning.loop import batches_done, set_batches_done
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit, already_batched
 from lightning_utils.data.loading.samplers import EpochSampler, ExactSampler, RankEpochSampler

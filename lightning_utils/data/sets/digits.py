@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_utils._requirements import import_extra
+from lightning_utils._common.requirements import import_extra
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.sources.contents import Contents, Samples

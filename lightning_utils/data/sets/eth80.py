@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sources.contents import Contents, Samples

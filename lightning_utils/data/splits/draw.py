@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 
 
 def as_labels(labels: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_utils._arguments import whole_number
+from lightning_utils._common.arguments import whole_number
 from lightning_utils.data.sources.store import Index
 from lightning_utils.data.splits.draw import as_count, as_labels, fold_numbers, hold_out, select_indices
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.pixels import to_float
 from lightning_utils.data.transforms.base import BatchTransform, uniform
 from lightning_utils.data.transforms.mixing import Mixing, soft_labels

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from lightning_utils._arguments import whole_number
-from lightning_utils._devices import to_device
+from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.transforms.base import Parameters, PixelTransform, integers_below, uniform
 from lightning_utils.data.transforms.kernels.crops import box_masks, colour_like, paste
 from lightning_utils.data.transforms.spatial import draw_sides, first_that_fits

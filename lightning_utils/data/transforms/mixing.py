@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.pixels import to_float
 from lightning_utils.data.transforms.base import BatchTransform, integers_below
 from lightning_utils.data.transforms.kernels.crops import box_masks, paste

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.transforms.base import Parameters, PixelTransform, uniform
 from lightning_utils.data.transforms.kernels import colours
 from lightning_utils.data.transforms.kernels.groups import Operation, by_group

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.transforms.base import BatchTransform
 from lightning_utils.data.transforms.containers import Images, run
 from lightning_utils.data.transforms.per_image import PerImage

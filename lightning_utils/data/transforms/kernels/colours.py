@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.pixels import to_float, truncated_like, white
 from lightning_utils.data.transforms.kernels.crops import crop, padded_axis, paste
 from lightning_utils.data.transforms.kernels.groups import for_each_image

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.pixels import white
 
 OUTSIDE = -1  # stands for a row or a column of constant padding

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 
 Operation = Callable[[Tensor, np.ndarray], Tensor]  # from images, and a row of parameters for each
 _FLOATS_IN_CACHE = 3 * 2**16

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_utils._devices import to_device
+from lightning_utils._common.devices import to_device
 from lightning_utils.data.pixels import truncated_like
 from lightning_utils.data.transforms.kernels.crops import colour_like
 from lightning_utils.data.transforms.kernels.groups import parts

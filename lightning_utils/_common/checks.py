@@ -1,5 +1,6 @@
 """Checks of a tensor's values, which a loop can put off. Reading a value from a GPU makes the host wait for it."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,3 +52,6 @@ def check_range(values: Tensor, verify: Verify, *details: Hashable) -> None:
         verify(*torch.stack([low, high]).tolist(), *details)
     else:
         collector.add(verify, details, low, high)
+
+
+sys.modules["lightning_utils._checks"] = sys.modules[__name__]  # where a model that 0.2 pickled names PendingChecks

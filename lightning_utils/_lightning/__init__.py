@@ -1,0 +1,1 @@
+"""Every private name of Lightning that we rely on."""
