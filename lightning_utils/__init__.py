@@ -1,6 +1,7 @@
 """DataModules, binary-weight training, metrics, checkpoints and attacks for PyTorch Lightning."""
 
 from lightning_utils import objectives  # noqa: F401
+from lightning_utils._common.errors import UsageError, UsageWarning
 from lightning_utils.callbacks import (
     AdversarialEvaluation,
     BinarizeWeights,
@@ -50,5 +51,7 @@ __all__ = [
     "TensorDataModule",
     "TinyImageNetDataModule",
     "TopKAccuracy",
+    "UsageError",
+    "UsageWarning",
     "WeightStatistics",
 ]

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,6 +19,7 @@ from torchmetrics import MetricCollection
 from lightning_utils._common.arguments import real_number, whole_number
 from lightning_utils._common.batches import CropBatch, images_of, scores_over_views
 from lightning_utils._common.checks import PendingChecks
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.progress import run_progress
 from lightning_utils._common.scores import scores_of
 from lightning_utils._lightning.loop import batches_done
@@ -59,11 +59,11 @@ def _lacks_its_length(make: Callable) -> bool:
 
 def _check_objective(objective: object, label_smoothing: float, has_warmup_without_attack: bool) -> None:
     if not callable(objective) or isinstance(objective, type):
-        raise TypeError(f"`objective` must be a callable (model, images, labels) -> loss, got {objective!r}.")
+        raise WrongTypeError(f"`objective` must be a callable (model, images, labels) -> loss, got {objective!r}.")
     if label_smoothing:
-        raise ValueError("`label_smoothing` is for the cross-entropy, which `objective` replaces. Leave one out.")
+        raise UsageError("`label_smoothing` is for the cross-entropy, which `objective` replaces. Leave one out.")
     if has_warmup_without_attack:
-        raise ValueError("`attack_warmup_epochs` is for the classifier's own `attack`, and not for an objective's.")
+        raise UsageError("`attack_warmup_epochs` is for the classifier's own `attack`, and not for an objective's.")
 
 
 class ImageClassifier(LightningModule):
@@ -120,17 +120,19 @@ class ImageClassifier(LightningModule):
     ) -> None:
         super().__init__()
         if (mean is None) != (std is None):
-            raise ValueError("Pass both `mean` and `std`, or neither.")
+            raise UsageError("Pass both `mean` and `std`, or neither.")
         if not callable(optimizer):
-            raise TypeError("`optimizer` must make an optimizer, as `functools.partial(torch.optim.SGD, lr=0.1)` does.")
+            raise WrongTypeError(
+                "`optimizer` must make an optimizer, as `functools.partial(torch.optim.SGD, lr=0.1)` does."
+            )
         if lr_interval not in (None, "step", "epoch"):
-            raise ValueError(f'`lr_interval` must be "step" or "epoch", got {lr_interval!r}.')
+            raise UsageError(f'`lr_interval` must be "step" or "epoch", got {lr_interval!r}.')
         if objective is not None:
             _check_objective(objective, label_smoothing, bool(attack_warmup_epochs) and attack is None)
         self.normalize: nn.Module = nn.Identity()
         if mean is not None and std is not None:
             if normalizes(net):
-                raise ValueError(
+                raise UsageError(
                     "`net` has a normalization layer, so `mean` and `std` would normalize twice. Leave them out."
                 )
             self.normalize = NormalizeByChannelMeanStd(mean, std)
@@ -177,7 +179,7 @@ class ImageClassifier(LightningModule):
         if not self._range_checked and isinstance(self.normalize, NormalizeByChannelMeanStd):
             self._range_checked = True
             if images.amin() < -0.4:
-                rank_zero_warn(
+                warn(
                     f"The images reach {images.amin():.2f}, as if they were normalized already, and ImageClassifier "
                     "would normalize them twice. If so, leave out its `mean` and `std`."
                 )
@@ -186,7 +188,7 @@ class ImageClassifier(LightningModule):
         self._check_range(images)
         scores = scores_of(self(images))
         if scores.shape[1:] != (self.num_classes,):
-            raise ValueError(
+            raise UsageError(
                 f"`net` gives scores of shape {tuple(scores.shape)}, but `num_classes` is {self.num_classes}."
             )
         return scores.to(torch.promote_types(scores.dtype, torch.float32))
@@ -220,7 +222,7 @@ class ImageClassifier(LightningModule):
             loss = self.objective(self, images, labels)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(f"`objective` must return the batch's loss as a tensor of one number, got {got}.")
+            raise WrongTypeError(f"`objective` must return the batch's loss as a tensor of one number, got {got}.")
         return loss
 
     def _read_from_device(self, loss: Tensor, batch_idx: int) -> None:
@@ -292,7 +294,7 @@ class ImageClassifier(LightningModule):
             config.reduce_on_plateau and config.monitor == "val_loss" for config in trainer.lr_scheduler_configs
         )
         if on_plateau and (not trainer.enable_validation or (data is not None and data.val_dataloader() == [])):
-            raise ValueError(
+            raise UsageError(
                 "ReduceLROnPlateau follows `val_loss`, but this run does not validate. Give it validation data, with "
                 "`val_split` and `limit_val_batches` above 0, or choose a schedule such as CosineSchedule."
             )
@@ -310,7 +312,7 @@ class ImageClassifier(LightningModule):
         optimizer = self._make_optimizer([real, {**self._binary_group, "params": binary["params"], "binary": True}])
         # A group takes any key, and the optimizer would ignore one that it does not know.
         if unknown := self._binary_group.keys() - optimizer.defaults.keys():
-            raise ValueError(
+            raise UsageError(
                 f"`binary_group` has {sorted(unknown)}, but the options of {type(optimizer).__name__} are "
                 f"{sorted(optimizer.defaults)}."
             )
@@ -327,5 +329,5 @@ class ImageClassifier(LightningModule):
     def _total_steps(self) -> int:
         total = self.trainer.estimated_stepping_batches
         if not 0 <= total < math.inf:
-            raise ValueError("A schedule that spans the run needs its length: set `max_epochs` or `max_steps`.")
+            raise UsageError("A schedule that spans the run needs its length: set `max_epochs` or `max_steps`.")
         return max(int(total), 1)

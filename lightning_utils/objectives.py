@@ -1,7 +1,6 @@
 """What `ImageClassifier` minimizes in place of the cross-entropy: any callable `(model, images, labels) -> loss`."""
 
 import copy
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from os import PathLike
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_utils._common.arguments import real_number
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.scores import as_logits, scores_of
 from lightning_utils.attacks.base import Attack, attack_mode, run_attack
 from lightning_utils.attacks.gradient import PGD
@@ -76,11 +76,11 @@ class Distillation(Objective):
         std: Sequence[float] | None = None,
     ) -> None:
         if not isinstance(teacher, nn.Module):
-            raise TypeError(f"`teacher` must be a network, got {teacher!r:.80}. A file goes into `weights`.")
+            raise WrongTypeError(f"`teacher` must be a network, got {teacher!r:.80}. A file goes into `weights`.")
         if (mean is None) != (std is None):
-            raise ValueError("Pass both `mean` and `std`, or neither.")
+            raise UsageError("Pass both `mean` and `std`, or neither.")
         if not real_number("temperature", temperature):
-            raise ValueError("`temperature` must be above 0.")
+            raise UsageError("`temperature` must be above 0.")
         self.teacher, self.weights, self.temperature = teacher, weights, float(temperature)
         self.label_weight = real_number("label_weight", label_weight, 1)
         self._normalize = None if mean is None or std is None else NormalizeByChannelMeanStd(mean, std)
@@ -92,7 +92,7 @@ class Distillation(Objective):
             teacher_scores = as_logits(scores_of(self._teacher_for(model, images)(images)))
         scores = _in_full_precision(model(images))
         if teacher_scores.shape != scores.shape:
-            raise ValueError(
+            raise UsageError(
                 f"The teacher gives scores of shape {tuple(teacher_scores.shape)}, and the student "
                 f"{tuple(scores.shape)}. Both must have the data's classes."
             )
@@ -115,20 +115,19 @@ class Distillation(Objective):
     def _prepared(self, model: nn.Module) -> nn.Module:
         teacher, normalize = self.teacher, self._normalize
         if not set(teacher.parameters()).isdisjoint(model.parameters()):
-            raise ValueError("The teacher shares weights with the student. Give it a `copy.deepcopy` of the network.")
+            raise UsageError("The teacher shares weights with the student. Give it a `copy.deepcopy` of the network.")
         if self.weights is not None:
             state, statistics = WeightsFile.read(self.weights).to_score().apart_from_normalization(teacher)
             if statistics is not None and normalize is not None:
-                raise ValueError(f"{self.weights} holds the teacher's normalization, so leave out `mean` and `std`.")
+                raise UsageError(f"{self.weights} holds the teacher's normalization, so leave out `mean` and `std`.")
             load_state(teacher, state, self.weights)
             normalize = normalize if statistics is None else NormalizeByChannelMeanStd(*statistics)
         if normalize is not None and normalizes(teacher):
-            raise ValueError("The teacher has a normalization layer, so `mean` and `std` would normalize twice.")
+            raise UsageError("The teacher has a normalization layer, so `mean` and `std` would normalize twice.")
         if normalize is None and normalizes(model) and not normalizes(teacher):
-            warnings.warn(
+            warn(
                 "The student normalizes its images, but the teacher gets them in [0, 1]. Give Distillation the `mean` "
-                "and `std` that the teacher was trained with, or `mean=[0, 0, 0], std=[1, 1, 1]` for none.",
-                stacklevel=2,
+                "and `std` that the teacher was trained with, or `mean=[0, 0, 0], std=[1, 1, 1]` for none."
             )
         return teacher if normalize is None else nn.Sequential(normalize, teacher)
 
@@ -149,7 +148,7 @@ class TRADES(Objective):
 
     def __init__(self, attack: Attack | Callable, *, beta: float = 6.0) -> None:
         if not callable(attack) or isinstance(attack, type):
-            raise TypeError(f"`attack` must be an attack such as PGD(), got {attack!r}.")
+            raise WrongTypeError(f"`attack` must be an attack such as PGD(), got {attack!r}.")
         if isinstance(attack, PGD) and attack.start_noise is None:
             attack = copy.copy(attack)
             attack.random_start, attack.start_noise = True, 0.001  # at the image itself the divergence has no slope

@@ -42,7 +42,7 @@ def members(thing):
 
 
 def arguments(thing):
-    if not callable(thing):
+    if not callable(thing) or BaseException in getattr(thing, "__mro__", ()):
         return ""
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
     return re.sub(r"<class '([\w.]*\.)?(\w+)'>", r"\2", str(inspect.Signature(parameters)))

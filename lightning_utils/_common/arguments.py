@@ -3,23 +3,25 @@
 import math
 import numbers
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
+
 
 def whole_number(name: str, value: object, minimum: int | None = 1) -> int:
     """Return `value` as an `int`, or raise an error that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"`{name}` must be a whole number, got {value!r}.")
+        raise WrongTypeError(f"`{name}` must be a whole number, got {value!r}.")
     if minimum is not None and int(value) < minimum:
-        raise ValueError(f"`{name}` must be at least {minimum}, got {value}.")
+        raise UsageError(f"`{name}` must be at least {minimum}, got {value}.")
     return int(value)
 
 
 def real_number(name: str, value: object, maximum: float = math.inf) -> float:
     """Return `value` as a finite `float` between 0 and `maximum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"`{name}` must be a number, got {value!r}.")
+        raise WrongTypeError(f"`{name}` must be a number, got {value!r}.")
     if not (0 <= float(value) <= maximum and math.isfinite(value)):
         allowed = "finite and not negative" if maximum == math.inf else f"between 0 and {maximum:g}"
-        raise ValueError(f"`{name}` must be {allowed}, got {value}.")
+        raise UsageError(f"`{name}` must be {allowed}, got {value}.")
     return float(value)
 
 
@@ -30,5 +32,5 @@ def number_or_fraction(name: str, value: object) -> float:
         try:
             value = float(numerator) / float(denominator if "/" in value else 1)
         except (ValueError, ZeroDivisionError):
-            raise ValueError(f"`{name}` must be a number, or a fraction such as 8/255, got {value!r}.") from None
+            raise UsageError(f"`{name}` must be a number, or a fraction such as 8/255, got {value!r}.") from None
     return real_number(name, value)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_utils._common.errors import WrongTypeError
+
 _IMAGE_KEYS = ("image", "images", "pixel_values", "input", "inputs", "x")
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
@@ -29,7 +31,7 @@ def images_and_labels(batch: Any, user: str) -> tuple[Tensor, Tensor]:
     elif isinstance(batch, Sequence):
         pair = batch[:2]
     if len(pair) != 2 or not all(isinstance(item, Tensor) for item in pair):
-        raise TypeError(
+        raise WrongTypeError(
             f"{user} needs batches of (images, labels), or dicts with one of {_IMAGE_KEYS} "
             f"and one of {_LABEL_KEYS}, got a {type(batch).__name__} without them."
         )

@@ -4,6 +4,8 @@ import importlib
 import sys
 from types import ModuleType
 
+from lightning_utils._common.errors import MissingExtraError, WrongTypeError
+
 MIXED_IMPORTS = (
     "lightning_utils is built on `lightning.pytorch`, which cannot be mixed with `pytorch_lightning`. "
     "Replace `import pytorch_lightning as pl` by `import lightning.pytorch as pl` throughout your code."
@@ -18,7 +20,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if (error.name or package).partition(".")[0] != package:
             raise
-        raise ModuleNotFoundError(
+        raise MissingExtraError(
             f'This needs {package}. In your clone of lightning_utils, run: pip install ".[{extra}]"', name=package
         ) from error
 
@@ -26,4 +28,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
 def refuse_mixed_imports(plugin: object, trainer: object) -> None:
     """Stop a `pytorch_lightning` Trainer, which would accept our plugins and then misuse them."""
     if isinstance(trainer, getattr(sys.modules.get("pytorch_lightning"), "Trainer", ())):
-        raise TypeError(f"{type(plugin).__name__} was given to a `pytorch_lightning` Trainer. {MIXED_IMPORTS}")
+        raise WrongTypeError(f"{type(plugin).__name__} was given to a `pytorch_lightning` Trainer. {MIXED_IMPORTS}")

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_utils._common.errors import WrongTypeError
+
 
 def scores_of(output: Any) -> Tensor:
     """The scores in a network's output: all of it, the `logits` of a mapping or an object, or a tuple's first item."""
@@ -17,7 +19,7 @@ def scores_of(output: Any) -> Tensor:
         first = output[0] if isinstance(output, tuple | list) and output else None
         scores, kind = getattr(output, "logits", first), f"a {type(output).__name__}"
     if not isinstance(scores, Tensor):
-        raise TypeError(
+        raise WrongTypeError(
             f"The network returned {kind}. It must return its scores as a tensor, as `logits` of a mapping or an "
             "object, or first in a tuple."
         )

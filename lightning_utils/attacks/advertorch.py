@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._common.arguments import number_or_fraction
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils._common.requirements import import_extra
 from lightning_utils.attacks.base import Attack, check_reach, per_image
 from lightning_utils.attacks.loss import hard_labels, rescaled_cross_entropy
@@ -89,9 +90,9 @@ class AdvertorchAttack(Attack):
         ]
         if name not in known or name == "Attack":
             close = difflib.get_close_matches(name, known) or known
-            raise ValueError(f"advertorch has no attack {name!r}. Did you mean one of {close}?")
+            raise UsageError(f"advertorch has no attack {name!r}. Did you mean one of {close}?")
         if name in _REFUSED:
-            raise ValueError(f"advertorch's {name} cannot run here: {_REFUSED[name]}.")
+            raise UsageError(f"advertorch's {name} cannot run here: {_REFUSED[name]}.")
         budgets = {
             key: number_or_fraction(key, x) for key, x in (("eps", eps), ("eps_iter", eps_iter)) if x is not None
         }
@@ -101,9 +102,9 @@ class AdvertorchAttack(Attack):
         try:
             bound = signature.bind(None, **self.options, **({"num_classes": 2} if self._needs_classes else {}))
         except TypeError as error:
-            raise TypeError(f"{name} {error}. Its options are {list(signature.parameters)[1:]}.") from None
+            raise WrongTypeError(f"{name} {error}. Its options are {list(signature.parameters)[1:]}.") from None
         if self.options.get("targeted"):
-            raise ValueError("An attack is given the true labels, so `targeted=True` would help the model.")
+            raise UsageError("An attack is given the true labels, so `targeted=True` would help the model.")
         bound.apply_defaults()
         if (step := bound.arguments.get("eps_iter", bound.arguments.get("lr"))) is not None:
             check_reach(bound.arguments["nb_iter"], step, bound.arguments["eps"])
@@ -141,7 +142,7 @@ class AdvertorchAttack(Attack):
     def _failures(self, attack: Any, images: Tensor, attacked: Tensor) -> Tensor:
         """For each image, whether the attack's result is invalid, so that the clean image must take its place."""
         if attacked.isnan().any():
-            raise ValueError(
+            raise UsageError(
                 f"advertorch's {self.name} returned NaN, as its momentum attack in L2 does where a pixel has no "
                 "gradient. Use PGD or AutoAttack."
             )

@@ -1,6 +1,5 @@
 """AutoAttack, by pyautoattack."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from lightning_utils._common.arguments import number_or_fraction
 from lightning_utils._common.devices import seeded
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils._common.requirements import import_extra
 from lightning_utils.attacks.base import Attack, check_budget
 from lightning_utils.attacks.loss import hard_labels
@@ -41,7 +41,7 @@ class AutoAttack(Attack):
         check_budget(self.eps, norm)
         self.attacks = [attacks] if isinstance(attacks, str) else list(_STANDARD if attacks is None else attacks)
         if not self.attacks or not set(self.attacks) <= _FEWEST_CLASSES.keys():
-            raise ValueError(f"`attacks` must be some of {list(_FEWEST_CLASSES)}, got {self.attacks}.")
+            raise UsageError(f"`attacks` must be some of {list(_FEWEST_CLASSES)}, got {self.attacks}.")
 
     @property
     def needs_gradients(self) -> bool:  # type: ignore[override]
@@ -67,11 +67,10 @@ class AutoAttack(Attack):
         """Those of the chosen attacks that can run with so many classes. A warning names the others."""
         possible = [name for name in self.attacks if classes >= _FEWEST_CLASSES[name]]
         if not possible:
-            raise ValueError(f'{self.attacks} cannot run with {classes} classes. Choose "apgd-ce", "fab" or "square".')
+            raise UsageError(f'{self.attacks} cannot run with {classes} classes. Choose "apgd-ce", "fab" or "square".')
         if left_out := [name for name in self.attacks if name not in possible]:
-            warnings.warn(
+            warn(
                 f"With only {classes} classes, AutoAttack leaves out {left_out}, and runs {possible}. The targeted "
-                "attacks need four classes. Say so beside the figure.",
-                stacklevel=2,
+                "attacks need four classes. Say so beside the figure."
             )
         return possible

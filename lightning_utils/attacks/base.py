@@ -1,6 +1,5 @@
 """What every attack needs around it: gradients, a model in eval mode, and that model left as it was."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_utils._common.checks import check_range
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.scores import scores_of
 from lightning_utils.attacks.masking import warn_of_binary_activations
 
@@ -68,10 +68,10 @@ class Attack(ABC):
     def __call__(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
         """Return adversarial versions of `images`, whose true classes are `labels`, which may be soft."""
         if not images.is_floating_point():
-            raise TypeError(f"Attacks need floating-point images in [0, 1], got {images.dtype}.")
+            raise WrongTypeError(f"Attacks need floating-point images in [0, 1], got {images.dtype}.")
         is_soft = labels.is_floating_point()
         if labels.shape[:1] != images.shape[:1] or labels.ndim != 1 + is_soft:
-            raise ValueError(
+            raise UsageError(
                 f"Attacks need one integer label, or one row of probabilities, for each of the {len(images)} images, "
                 f"got {labels.dtype} of shape {tuple(labels.shape)}."
             )
@@ -95,18 +95,17 @@ class Attack(ABC):
 def check_budget(eps: float, norm: str) -> None:
     """Raise unless `eps` can be a budget in `norm`."""
     if norm not in ("linf", "l2"):
-        raise ValueError(f'`norm` must be "linf" or "l2", got {norm!r}.')
+        raise UsageError(f'`norm` must be "linf" or "l2", got {norm!r}.')
     if norm == "linf" and eps > 1:
-        raise ValueError(f"`eps` is for pixels in [0, 1], got {eps:g}. Did you mean {eps:g}/255?")
+        raise UsageError(f"`eps` is for pixels in [0, 1], got {eps:g}. Did you mean {eps:g}/255?")
 
 
 def check_reach(steps: int, step_size: float, eps: float) -> None:
     """Warn if the steps together are shorter than the budget."""
     if steps * step_size < eps * (1 - 1e-6):
-        warnings.warn(
+        warn(
             f"{steps} steps of {step_size:.3g} cannot cross a budget of {eps:.3g}, so this attack is weak and "
-            "overstates robustness. Take more steps, or longer ones.",
-            stacklevel=3,
+            "overstates robustness. Take more steps, or longer ones."
         )
 
 
@@ -117,7 +116,7 @@ def per_image(values: Tensor, images: Tensor) -> Tensor:
 
 def _verify_pixels(low: float, high: float) -> None:
     if not (low >= 0 and high <= 1):
-        raise ValueError(
+        raise UsageError(
             f"Attacks need images in [0, 1], but these range from {low:.3g} to {high:.3g}. Use the DataModule's "
             "`normalize=False`, and normalize inside the model with `mean` and `std`."
         )
@@ -131,7 +130,9 @@ def run_attack(attack: Callable, model: nn.Module, images: Tensor, labels: Tenso
         attacked = attack(model, images.detach().clone(), labels.clone())
     if not isinstance(attacked, Tensor) or attacked.shape != images.shape:
         got = f"shape {tuple(attacked.shape)}" if isinstance(attacked, Tensor) else type(attacked).__name__
-        raise TypeError(f"An attack must return images of shape {tuple(images.shape)}, but {attack!r} returned {got}.")
+        raise WrongTypeError(
+            f"An attack must return images of shape {tuple(images.shape)}, but {attack!r} returned {got}."
+        )
     return attacked.detach().to(images)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_utils._common.arguments import number_or_fraction, real_number, whole_number
+from lightning_utils._common.errors import UsageError
 from lightning_utils.attacks.base import Attack, check_budget, check_reach, per_image
 from lightning_utils.attacks.loss import hard_labels, rescaled_cross_entropy
 from lightning_utils.attacks.masking import Logits, check_masking, gradient_of, is_masked
@@ -57,10 +58,10 @@ class PGD(Attack):
         check_budget(self.eps, norm)
         check_reach(self.steps, self.step_size, self.eps)
         if restarts > 1 and not random_start:
-            raise ValueError("Without `random_start`, all `restarts` would be the same.")
+            raise UsageError("Without `random_start`, all `restarts` would be the same.")
         if start_noise is not None:
             if not random_start:
-                raise ValueError("`start_noise` is a kind of `random_start`, which is off.")
+                raise UsageError("`start_noise` is a kind of `random_start`, which is off.")
             self.start_noise = real_number("start_noise", start_noise)
 
     def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """Notice what hides a model's weakness from an attack that follows gradients."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from lightning_utils._common.checks import check_range
+from lightning_utils._common.errors import WrongStateError, warn
 from lightning_utils._common.scores import are_probabilities, as_logits, scores_of
 from lightning_utils.attacks.loss import hard_labels
 from lightning_utils.binary.activation import BinaryActivation
@@ -34,10 +34,9 @@ class Logits:
 def verify_no_softmax(always_probabilities: float, _: float) -> None:
     """Warn if the scores were always probabilities. `check_range` passes the lowest and the highest of those flags."""
     if always_probabilities:
-        warnings.warn(
+        warn(
             "The model ends in a softmax, which hides the gradient wherever it is confident, so an attack overstates "
-            "robustness. Let it return the scores before the softmax.",
-            stacklevel=2,
+            "robustness. Let it return the scores before the softmax."
         )
 
 
@@ -45,7 +44,7 @@ def gradient_of(loss: Tensor, images: Tensor) -> Tensor:
     """The gradient of `loss` with respect to `images`."""
     gradient = torch.autograd.grad(loss, images, allow_unused=True)[0] if loss.requires_grad else None
     if gradient is None:
-        raise RuntimeError(
+        raise WrongStateError(
             "No gradient reaches the images: the model's `forward` detaches them, or turns gradients off."
         )
     return gradient
@@ -63,19 +62,17 @@ def check_masking(masked: Tensor, logits: Tensor, labels: Tensor) -> None:
 
 def _verify_gradients(_: float, any_is_masked: float) -> None:
     if any_is_masked:
-        warnings.warn(
+        warn(
             "The gradient of some images is NaN or all zero, so the attack cannot follow it and overstates "
             "robustness. Look for a step in the model's `forward` that saturates or has no usable derivative, or add "
-            'a gradient-free attack such as `AutoAttack(eps, attacks=["square"])`.',
-            stacklevel=2,
+            'a gradient-free attack such as `AutoAttack(eps, attacks=["square"])`.'
         )
 
 
 def warn_of_binary_activations(model: nn.Module) -> None:
     """Warn if `model` has binary activations, whose surrogate gradients need not lead to the worst case."""
     if any(isinstance(module, BinaryActivation) for module in model.modules()):
-        warnings.warn(
+        warn(
             "The network has binary activations, whose gradients are only stand-ins, so an attack that follows them "
-            "overstates robustness. For a figure, a gradient-free attack is needed too: AutoAttack includes Square.",
-            stacklevel=2,
+            "overstates robustness. For a figure, a gradient-free attack is needed too: AutoAttack includes Square."
         )

@@ -1,6 +1,5 @@
 """The sign as an activation."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.devices import is_on_cpu
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.binary.progress import FollowsProgress
 from lightning_utils.binary.quantizers.base import straight_through
 from lightning_utils.binary.quantizers.irnet import narrowing_slope
@@ -35,7 +35,7 @@ class BinaryActivation(FollowsProgress):
     def __init__(self, *, gradient: ActivationGradient = "ste", channels: int | None = None) -> None:
         super().__init__()
         if not callable(gradient) and gradient not in get_args(NamedGradient):
-            raise ValueError(
+            raise UsageError(
                 f"`gradient` must be one of {get_args(NamedGradient)} or a function of `(x, progress)`, "
                 f"got {gradient!r}."
             )
@@ -64,10 +64,9 @@ class BinaryActivation(FollowsProgress):
 
     def _slope(self, x: Tensor) -> Tensor:
         if self.training and not self._is_told_progress():
-            warnings.warn(
+            warn(
                 f"Nothing tells {self} the run's `progress`, so that stays 0. Train with BinarizeWeights or "
-                "QuantizedTraining, or set its `progress` yourself.",
-                stacklevel=1,
+                "QuantizedTraining, or set its `progress` yourself."
             )
         return (self.gradient if callable(self.gradient) else narrowing_slope)(x, self.progress)
 
@@ -79,7 +78,7 @@ class BinaryActivation(FollowsProgress):
 def by_channel(values: Tensor, x: Tensor) -> Tensor:
     """`values`, one for each channel, in a shape that broadcasts along dimension 1 of `x`."""
     if x.shape[1:2] != values.shape:
-        raise ValueError(f"This layer is for {len(values)} channels along dimension 1, got shape {list(x.shape)}.")
+        raise UsageError(f"This layer is for {len(values)} channels along dimension 1, got shape {list(x.shape)}.")
     return values.view([-1] + [1] * (x.ndim - 2))
 
 

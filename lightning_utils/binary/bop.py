@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 
 from lightning_utils._common.arguments import real_number
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.helpers import binary_parameter_groups
 from lightning_utils.binary.quantizers.base import signs
 
@@ -49,7 +50,7 @@ class Bop(Optimizer):
     ) -> None:
         groups = binary_parameter_groups(groups.model) if isinstance(groups, ModelParameters) else list(groups)
         if not any(isinstance(group, dict) and group.get("binary") for group in groups):
-            raise ValueError("Bop must know which weights are binary. Pass it `binary_parameter_groups(model)`.")
+            raise UsageError("Bop must know which weights are binary. Pass it `binary_parameter_groups(model)`.")
         self._adaptivity = real_number("adaptivity", adaptivity, 1)
         # The binary weights' earlier values, kept until the first step shows which of them are trained.
         self._unsigned: dict[Tensor, Tensor] = {}
@@ -59,7 +60,7 @@ class Bop(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         is_binary = param_group.get("binary")
         if is_binary and param_group.get("weight_decay"):
-            raise ValueError("Bop has no real weights to decay. Leave `weight_decay` out of the binary group.")
+            raise UsageError("Bop has no real weights to decay. Leave `weight_decay` out of the binary group.")
         super().add_param_group({"lr": self._adaptivity, **param_group, "flips": True} if is_binary else param_group)
         for weight in self.param_groups[-1]["params"] if is_binary else ():
             self._unsigned[weight] = weight.detach().clone()

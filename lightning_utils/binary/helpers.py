@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.layout import Layout, weight_of, weighted_layers
 from lightning_utils.binary.quantizers import Quantizer, XNORQuantizer
 from lightning_utils.binary.quantizers.xnor import scaled_signs
@@ -32,7 +33,7 @@ def binarize(weight: Tensor, *, scale: bool = True, transposed: bool = False, gr
     [[0.5, -0.5, 0.5], [-0.25, 0.25, 0.25]]
     """
     if weight.ndim < 2 or not weight.is_floating_point():
-        raise ValueError(
+        raise UsageError(
             "`weight` must be a floating-point tensor with a dimension for outputs and one for inputs, "
             f"got {weight.dtype} of shape {tuple(weight.shape)}."
         )
@@ -129,7 +130,7 @@ def binarized(
     """
     selection = Selection.of(layers, exclude, binary_first, binary_last)
     if quantizer is not None and not scale:
-        raise ValueError("`scale` is an option of the default rule. Leave it out beside `quantizer`.")
+        raise UsageError("`scale` is an option of the default rule. Leave it out beside `quantizer`.")
     run = run_of(model) if (selection, scale, quantizer) == (Selection.of(), True, None) else None
     if run is not None and run.weights is not None:
         with as_validated(model):
@@ -142,7 +143,7 @@ def binarized(
     for weight in weights.all:
         weight.quantizing |= not scale  # taking the scale off is a change also for binary weights
     if any(list(weight.quantizer.parameters()) for weight in weights.quantizing()):
-        raise ValueError(
+        raise UsageError(
             f"The parameters of {quantizer} are learned, and only its run has them. Use that callback's `bake`."
         )
     with baked_for_now(weights, weights.quantizing()):

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import warnings
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.binary.helpers import as_validated
 from lightning_utils.binary.layout import Layout
 from lightning_utils.binary.levels import Levels, find_levels, has_many_levels
@@ -65,7 +65,7 @@ def _unpack(parts: Mapping[str, Tensor], shape: list[int], transposed: bool, gro
 
     def mask(name: str) -> Tensor:
         if parts[name].shape != (math.ceil(count / 8),):
-            raise ValueError(f"{parts[name].numel()} bytes of {name} do not fit the shape {shape}")
+            raise UsageError(f"{parts[name].numel()} bytes of {name} do not fit the shape {shape}")
         return layout.by_filter(torch.from_numpy(np.unpackbits(parts[name].numpy(), count=count)).view(shape)).bool()
 
     is_low = mask("signs")
@@ -115,9 +115,9 @@ def pack_state(
 
     for key, value in state.items():
         if not isinstance(value, Tensor):
-            raise ValueError(f"A packed file holds only tensors, but {key!r} is a {type(value).__name__}.")
+            raise UsageError(f"A packed file holds only tensors, but {key!r} is a {type(value).__name__}.")
         if is_sharded(value):
-            raise ValueError(
+            raise UsageError(
                 f"{key!r} is sharded over the processes. Save a checkpoint with `save_distributed_checkpoint=False`, "
                 "and pack that with `lightning-utils export`."
             )
@@ -138,7 +138,7 @@ def pack_state(
         packed[key] = {"shape": list(tensor.shape), **vars(levels.layout)}
         (report.binary if levels.bits == 1 else report.ternary).append(key)
     if not packed and not report.more_levels:
-        raise ValueError(
+        raise UsageError(
             "There are no binary weights to pack. Train with BinarizeWeights first, and past its `start`. With "
             "`keep_real=True` the model and its checkpoints are real: in Python, call the callback's `bake(model)` and "
             "then `save_packed`."
@@ -169,10 +169,9 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> PackingReport
     with as_validated(model):
         report = pack_state(model.state_dict(), path)
     if report.more_levels:
-        warnings.warn(
+        warn(
             f"These weights have more than three levels, so they are stored as they are: "
-            f"{', '.join(report.more_levels)}.",
-            stacklevel=2,
+            f"{', '.join(report.more_levels)}."
         )
     return report
 
@@ -181,7 +180,7 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Load a file of `save_packed` into a plain model, which then gives bit-identical results.
 
     Raises:
-        ValueError: If the file is damaged, foreign, newer or for another model. The model is unchanged.
+        UsageError: If the file is damaged, foreign, newer or for another model. The model is unchanged.
 
     >>> from lightning_utils.binary import binarized
     >>> from torch import nn
@@ -194,7 +193,7 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     tensors, metadata = read_safetensors(path)
     if not is_packed(tensors, metadata):
-        raise ValueError(f"{path} is a safetensors file, but was not written by `save_packed`. Use `load_weights`.")
+        raise UsageError(f"{path} is a safetensors file, but was not written by `save_packed`. Use `load_weights`.")
     load_state(model, unpacked(tensors, metadata, path)[0], path)
 
 
@@ -210,15 +209,15 @@ def unpacked(
     """The state dict and the notes of a packed file."""
     state, version, checksum = dict(tensors), metadata.get("version"), metadata.get("crc32")
     if metadata.get("format") != PACKED_FORMAT:
-        raise ValueError(f"{path} is damaged (the name of its format has changed). Copy or export it again.")
+        raise UsageError(f"{path} is damaged (the name of its format has changed). Copy or export it again.")
     fields = PACKED.read(metadata, path)
     try:
         if checksum != _checksum(tensors, None if version == "1" else metadata):
-            raise ValueError("its checksum differs")
+            raise UsageError("its checksum differs")
         for key, described in json.loads(fields["packed"]).items():
             suffixes = [name for name in ("signs", "middle", "scales", "levels") if f"{key}:{name}" in state]
             state[key] = _unpack({suffix: state.pop(f"{key}:{suffix}") for suffix in suffixes}, **described)
         state.update({key: state[first] for key, first in json.loads(fields["tied"]).items()})
         return state, json.loads(fields["notes"])
     except (ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged ({error}). Copy or export it again.") from error
+        raise UsageError(f"{path} is damaged ({error}). Copy or export it again.") from error

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from lightning_utils._common.errors import UsageError
+
 UNKNOWN_LENGTH = (
     "the length of this run is unknown. Give the Trainer `max_steps`, or `max_epochs` and a loader that has a "
     "length. In a plain loop, give QuantizedTraining `total_steps`."
@@ -18,7 +20,7 @@ class FollowsProgress(nn.Module):
     def progress(self) -> float:
         """The completed optimizer steps over the run's total, from 0 to 1."""
         if self._progress is None:
-            raise ValueError(f"{self} uses `progress`, but {UNKNOWN_LENGTH}")
+            raise UsageError(f"{self} uses `progress`, but {UNKNOWN_LENGTH}")
         return self._progress
 
     @progress.setter

@@ -9,6 +9,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.binary.layout import Layout, weight_of, weighted_layers
 from lightning_utils.binary.networks import Layers, is_among, networks
 
@@ -16,7 +17,7 @@ Patterns = str | Sequence[str]
 T = TypeVar("T")
 
 
-class NothingSelected(ValueError):
+class NothingSelected(UsageError):
     """The options leave no layer to be binary."""
 
 
@@ -94,14 +95,14 @@ def trained_networks(model: nn.Module, optimized: Sequence[Collection[Tensor]]) 
 def _as_patterns(patterns: Patterns) -> list[str]:
     names = [patterns] if isinstance(patterns, str) else list(patterns)
     if not all(isinstance(name, str) for name in names):
-        raise TypeError("Layers are chosen by their names in `model.named_modules()`, as strings.")
+        raise WrongTypeError("Layers are chosen by their names in `model.named_modules()`, as strings.")
     return [str(name) for name in names]
 
 
 def _named_layers(model: nn.Module, pattern: str) -> set[nn.Module]:
     matched = _match(model, pattern, "layers").intersection(usable_layers(model))
     if not matched:
-        raise ValueError(
+        raise UsageError(
             f"`layers` names {pattern!r}, which holds no layer that can be binary. Choose "
             "convolutions or Linear layers, other than a metric's or MultiheadAttention's `out_proj`."
         )
@@ -121,7 +122,7 @@ def _match(model: nn.Module, pattern: str, option: str) -> set[nn.Module]:
         close = [name for name in modules if fnmatchcase(name, f"*.{pattern}")][:3]
         close = close or difflib.get_close_matches(pattern, modules)
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "See `model.named_modules()`."
-        raise ValueError(f"`{option}` names {pattern!r}, which matches no module. {hint}")
+        raise UsageError(f"`{option}` names {pattern!r}, which matches no module. {hint}")
     return found
 
 
@@ -129,12 +130,12 @@ def check_weight(name: str, layer: nn.Module) -> None:
     """Raise unless the layer's weight is a plain parameter."""
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
     if weight is None:
-        raise ValueError(
+        raise UsageError(
             f"Layer {name!r} cannot be binary: its `weight` is computed, not a parameter (pruning, "
             f"`weight_norm` or `spectral_norm`). Remove that, or pass `exclude=[{name!r}]`."
         )
     if nn.parameter.is_lazy(weight):
-        raise ValueError(f"Layer {name!r} is lazy and has no weight yet. Run the model once first.")
+        raise UsageError(f"Layer {name!r} is lazy and has no weight yet. Run the model once first.")
 
 
 def _settle_ties(model: nn.Module, selection: dict[str, nn.Module], by_name: bool) -> dict[str, nn.Module]:
@@ -149,11 +150,11 @@ def _settle_ties(model: nn.Module, selection: dict[str, nn.Module], by_name: boo
             if other not in selection and not by_name:
                 settled.pop(name, None)
             elif other not in selection:
-                raise ValueError(
+                raise UsageError(
                     f"Layer {name!r} shares its weight with {other!r}, which stays real. Choose both or neither."
                 )
             elif Layout.of(selection[other]) != Layout.of(layer):
-                raise ValueError(
+                raise UsageError(
                     f"Layers {name!r} and {other!r} share a weight but cut it into different filters, "
                     "so it has no single binary form. Exclude both."
                 )

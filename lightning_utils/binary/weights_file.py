@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.packing import is_packed, unpacked
 from lightning_utils.binary.training.record import KEY, Record
 from lightning_utils.checkpoints.reading import is_safetensors, read_checkpoint, read_safetensors
@@ -49,7 +50,7 @@ class WeightsFile:
     def to_score(self) -> "WeightsFile":
         """Itself, if its state dict is what its run validated."""
         if (record := self._record) is not None and not all(record.is_baked(x, self.state[x]) for x in record.real):
-            raise ValueError(
+            raise UsageError(
                 f"{self.path} is from a run with `keep_real=True`, so its weights are not those that were validated. "
                 "Open it as `ckpt_path` with the run's BinarizeWeights, or save it after that callback's `bake`."
             )

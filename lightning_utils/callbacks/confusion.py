@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.batches import class_names_of, images_and_labels, scores_over_views
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils._common.pictures import draw_grid, shortened
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils._common.scores import as_logits, scores_of
@@ -66,7 +67,7 @@ class ConfusionReport(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_mixed_imports(self, trainer)
         if not is_overridden("forward", pl_module):
-            raise TypeError(
+            raise WrongTypeError(
                 f"ConfusionReport needs {type(pl_module).__name__} to have a `forward` from images to scores."
             )
 
@@ -115,7 +116,7 @@ class ConfusionReport(Callback):
             dataset = getattr(loader, "dataset", None)
             names = self.class_names or class_names_of(getattr(trainer, "datamodule", None), dataset, count=classes)
             if len(names) != classes:
-                raise ValueError(f"ConfusionReport has {len(names)} `class_names`, but there are {classes} scores.")
+                raise UsageError(f"ConfusionReport has {len(names)} `class_names`, but there are {classes} scores.")
             folder = numbered_paths(root, "confusion")[-1]
             _write_counts(folder, names, tallies)
             _write_mistakes(

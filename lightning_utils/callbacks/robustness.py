@@ -1,6 +1,5 @@
 """Robust accuracy for any classifier."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.batches import images_and_labels
 from lightning_utils._common.checks import PendingChecks, check_range
 from lightning_utils._common.devices import seeded
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils._common.scores import are_probabilities, as_logits, scores_of
 from lightning_utils.attacks.base import Attack, run_attack
@@ -40,7 +40,7 @@ class AdversarialEvaluation(Callback):
 
     def __init__(self, attack: Attack | Callable, *, name: str = "robust", max_val_batches: int | None = None) -> None:
         if not callable(attack) or isinstance(attack, type):
-            raise TypeError(
+            raise WrongTypeError(
                 f"`attack` must be a callable (model, images, labels) -> images, such as PGD(), got {attack!r}."
             )
         self.attack, self.name = attack, name
@@ -54,9 +54,9 @@ class AdversarialEvaluation(Callback):
         refuse_mixed_imports(self, trainer)
         names = [other.name for other in trainer.callbacks if isinstance(other, AdversarialEvaluation)]  # type: ignore[attr-defined]
         if names.count(self.name) > 1:
-            raise ValueError(f"Two AdversarialEvaluation callbacks are called {self.name!r}. Give each its own `name`.")
+            raise UsageError(f"Two AdversarialEvaluation callbacks are called {self.name!r}. Give each its own `name`.")
         if not is_overridden("forward", pl_module):
-            raise TypeError(
+            raise WrongTypeError(
                 f"AdversarialEvaluation needs {type(pl_module).__name__} to have a `forward` from images to scores."
             )
 
@@ -115,7 +115,7 @@ class AdversarialEvaluation(Callback):
 
     def _verify_no_nan(self, _: float, has_nan: float) -> None:
         if has_nan:
-            raise ValueError(f"{self.attack!r} returned images with NaN, so robust accuracy has no meaning.")
+            raise UsageError(f"{self.attack!r} returned images with NaN, so robust accuracy has no meaning.")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for loader, sample in enumerate(self._samples):
@@ -127,11 +127,10 @@ class AdversarialEvaluation(Callback):
             suffix = f"/dataloader_idx_{index}" if len(counts) > 1 else ""
             name = f"{'test' if trainer.testing else 'val'}_{self.name}_top1{suffix}"
             if robust and (helped > harmed or not harmed) and not trainer.sanity_checking:
-                warnings.warn(
+                warn(
                     f"{self.attack!r} {'helps the model on more images than it harms' if helped else 'harms no image'}"
                     f", so {name} may say nothing of robustness. Check its budget, and that it leads away from the "
-                    "labels that it is given.",
-                    stacklevel=1,
+                    "labels that it is given."
                 )
             if total:
                 pl_module.log(name, robust / total, prog_bar=True, sync_dist=True, add_dataloader_idx=False)

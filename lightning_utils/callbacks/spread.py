@@ -1,13 +1,13 @@
 """A fair sample of a loader's images, taken as they pass."""
 
 import math
-import warnings
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import warn
 
 Batch = tuple[Tensor, Tensor]
 
@@ -21,10 +21,9 @@ class SpreadSample:
 
     def __init__(self, wanted: int, total: float) -> None:
         if total == math.inf:
-            warnings.warn(
+            warn(
                 f"The validation loader has no length, so its first {wanted} batches are attacked, and not a sample "
-                "of all. Shuffle it, or set `limit_val_batches`.",
-                stacklevel=2,
+                "of all. Shuffle it, or set `limit_val_batches`."
             )
         self.wanted, self.stretch = wanted, 1.0 if total == math.inf else total / wanted
         self._chosen: np.ndarray | None = None

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import warn
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.binary.training.distributed import whole
 from lightning_utils.binary.training.running import run_of
@@ -41,9 +41,7 @@ class WeightStatistics(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_mixed_imports(self, trainer)
         if stage == "fit" and not trainer.loggers:
-            rank_zero_warn(
-                "WeightStatistics has no logger to write to, so its values reach only `trainer.callback_metrics`."
-            )
+            warn("WeightStatistics has no logger to write to, so its values reach only `trainer.callback_metrics`.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signs = {weight: _signs(weight) for weight in _quantizing(pl_module)}

@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.callbacks.transcript import Transcript
 from lightning_utils.checkpoints.path import local_path
@@ -39,7 +40,7 @@ class TeeOutput(Callback):
         # Every rank must ask for the folder, since that is a broadcast.
         path = self.path or os.path.join(trainer.log_dir or trainer.default_root_dir, "output.log")
         if (local := local_path(path)) is None:
-            raise ValueError(f"TeeOutput writes as the run goes, which {path} does not allow. Pass a local `path`.")
+            raise UsageError(f"TeeOutput writes as the run goes, which {path} does not allow. Pass a local `path`.")
         if trainer.is_global_zero and self._transcript is None:
             self._transcript = Transcript(Path(local))
             for name in ("stdout", "stderr"):

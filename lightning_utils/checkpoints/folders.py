@@ -7,13 +7,15 @@ import shutil
 import sys
 from pathlib import Path
 
+from lightning_utils._common.errors import MissingFileError
+
 
 def nearest_existing(folder: Path) -> Path:
     """`folder`, or the closest one above it that exists. On Windows there is none if the drive is absent."""
     for candidate in (folder.absolute(), *folder.absolute().parents):
         if os.path.lexists(candidate):
             return candidate
-    raise FileNotFoundError(errno.ENOENT, "there is no such drive or share", folder.anchor)
+    raise MissingFileError(errno.ENOENT, "there is no such drive or share", folder.anchor)
 
 
 def probe(folder: Path, name: str = "probe") -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_utils._common.errors import UsageError
+
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
@@ -36,9 +38,9 @@ class Format:
         """Bring `stored` to the present version. `name` tells it from others of its kind in a message."""
         found, name = stored.get("version"), name or self.name
         if not str(found).isdecimal() or int(str(found)) < 1:  # text, too: safetensors' metadata holds nothing else
-            raise ValueError(f"{name} is damaged: its format version is {found!r}. Copy the file again.")
+            raise UsageError(f"{name} is damaged: its format version is {found!r}. Copy the file again.")
         if (version := int(str(found))) > self.version:
-            raise ValueError(
+            raise UsageError(
                 f"{name} has format version {version}, and this release reads up to version {self.version}. "
                 "Upgrade lightning_utils."
             )

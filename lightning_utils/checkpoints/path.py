@@ -8,6 +8,7 @@ from pathlib import Path
 import fsspec
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints import folders
 
 
@@ -41,12 +42,12 @@ class CheckpointPath:
         self.template = local_path(template) or os.fspath(template)
         self.name = os.path.basename(self.template)
         if self.name.count("%") != 1:
-            raise ValueError(
+            raise UsageError(
                 f"A checkpoint template needs exactly one % in its file name, as in 'runs/model.%.pt', "
                 f"but {self.name!r} has {self.name.count('%')}."
             )
         if printf := re.search(r"%(\d+[dis]?|[-+]\d+[dis]\b|[dis](?![a-zA-Z]))", self.name):
-            raise ValueError(
+            raise UsageError(
                 f"The checkpoint template {self.name!r} has {printf[0]!r}, but it is no printf format: "
                 f"the % alone becomes the number. Write {self.name.replace(printf[0], '%')!r}."
             )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.path import local_path
 
 _ZIP, _PICKLE = b"PK", b"\x80"
@@ -58,7 +59,7 @@ def read_safetensors(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], d
             keys = file.keys()
             return {key: file.get_tensor(key).clone() for key in keys}, file.metadata() or {}
     except SafetensorError as error:
-        raise ValueError(
+        raise UsageError(
             f"{path} is damaged, or is no safetensors file ({error}). Copy it again; for a checkpoint, use "
             "`load_weights`."
         ) from error
@@ -82,9 +83,9 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool = True) -> 
     with open_file(path) as file, torch.serialization.safe_globals(allowed):
         start = file.read(2)
         if not (is_intact_archive(file) if start == _ZIP else start.startswith(_PICKLE)):
-            raise ValueError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.")
+            raise UsageError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.")
         if start == _ZIP and any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist()):
-            raise ValueError(f"{path} is a TorchScript program. Save `torch.jit.load(path).state_dict()`.")
+            raise UsageError(f"{path} is a TorchScript program. Save `torch.jit.load(path).state_dict()`.")
         file.seek(0)
         try:
             return torch.load(file, map_location="cpu", weights_only=weights_only)
@@ -93,7 +94,7 @@ def read_checkpoint(path: str | os.PathLike[str], weights_only: bool = True) -> 
         except Exception as error:
             if not weights_only:  # the file's own code may have failed
                 raise
-            raise ValueError(f"{path} {_why_refused(file, start == _ZIP, error)}.") from error
+            raise UsageError(f"{path} {_why_refused(file, start == _ZIP, error)}.") from error
 
 
 def _why_refused(file: IO[bytes], is_archive: bool, error: Exception) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError
+
 NORMALIZATION = ("normalize.mean", "normalize.std")
 _WRAPPERS = re.compile(r"^((module|net)\.)+")
 
@@ -71,7 +73,7 @@ def load_state(model: nn.Module, state: Mapping[str, Any], source: object, *, ne
     misshaped = {key: (got, want) for key, (got, want) in shapes.items() if got != want}
     head = _keys_of_another_head(present, missing, misshaped) if new_head and not unexpected else []
     if not head and (missing or unexpected or misshaped):
-        raise ValueError(
+        raise UsageError(
             _misfit_message(f"{source} does not fit this {type(model).__name__}", missing, unexpected, misshaped)
         )
     present.update({key: value for key, value in matched.items() if key not in head})

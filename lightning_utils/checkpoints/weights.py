@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.reading import is_safetensors, read_checkpoint, read_safetensors
 from lightning_utils.checkpoints.state import load_state
 
@@ -22,7 +23,7 @@ def state_dict_in(content: Any, path: object) -> dict[str, Any]:
     if isinstance(content, nn.Module):
         return content.state_dict()
     held = f"the keys {list(content)[:10]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
-    raise ValueError(f"{path} holds {held}, but no state dict, bare or under one of {_CONTAINERS}.")
+    raise UsageError(f"{path} holds {held}, but no state dict, bare or under one of {_CONTAINERS}.")
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str], *, weights_only: bool = True) -> None:
@@ -33,7 +34,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, weights_only
     takes the layer names of TRADES, Rice et al. and RobustBench.
 
     Raises:
-        ValueError: If the file is damaged, or keys are missing, unexpected or of another shape. They are named, and
+        UsageError: If the file is damaged, or keys are missing, unexpected or of another shape. They are named, and
             the model is unchanged.
 
     >>> import torch
@@ -44,7 +45,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, weights_only
     if is_safetensors(path):
         state, metadata = read_safetensors(path)
         if metadata.get("format") == PACKED_FORMAT or any(key.endswith(":signs") for key in state):
-            raise ValueError(f"{path} is a packed file. Open it with `lightning_utils.binary.load_packed`.")
+            raise UsageError(f"{path} is a packed file. Open it with `lightning_utils.binary.load_packed`.")
     else:
         state = state_dict_in(read_checkpoint(path, weights_only), path)
     load_state(model, state, path)

@@ -12,10 +12,10 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_utils._common.batches import images_of, scores_over_views
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.reading import read_checkpoint
@@ -92,18 +92,18 @@ class Application(LightningCLI):
         options = self._options
         options.ckpt_path = self._ckpt_path
         if options.data is None and not options.get("images") and "model" not in self.given:
-            raise ValueError(
+            raise UsageError(
                 "There is no data. Name a DataModule, as in `--data CIFAR10DataModule`, or pass a `--config`."
             )
         if self.subcommand == "fit" or options.weights is None:
             return
         if options.ckpt_path is not None:  # an evaluation scores one file: the one that is named later
             if self.given.is_typed("weights") and self.given.is_typed("ckpt_path"):
-                raise ValueError("`--weights` and `--ckpt_path` both name the file to score. Pass one of them.")
+                raise UsageError("`--weights` and `--ckpt_path` both name the file to score. Pass one of them.")
             are_weights_last = getattr(self.given.last_of("weights", "ckpt_path"), "key", None) == "weights"
             options["ckpt_path" if are_weights_last else "weights"] = None
         if options.weights is not None and not self.given.is_typed("weights"):
-            rank_zero_warn(
+            warn(
                 f"{options.weights} is scored, since a config names it as `weights`. In the config of a `fit`, those "
                 "are the weights that it started from: pass `--ckpt_path` for those that it ended with."
             )
@@ -136,7 +136,7 @@ class Application(LightningCLI):
     def _new_images(self) -> LightningDataModule:
         options = self._options
         if not (options.weights or options.ckpt_path):
-            raise ValueError("`--images` needs a trained network: pass `--ckpt_path` or `--weights`.")
+            raise UsageError("`--images` needs a trained network: pass `--ckpt_path` or `--weights`.")
         file = self.file or self._read(predict.any_checkpoint_of_the_run(self.trainer, options.ckpt_path))
         cache = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         return predict.new_images(self.find_images, file, self.datamodule, cache)
@@ -165,7 +165,7 @@ class Application(LightningCLI):
         elif ckpt_path:
             callbacks.append(weights.RequireCheckpoint())
         else:
-            rank_zero_warn("There is no `--ckpt_path` and no `--weights`, so the network is evaluated as it was made.")
+            warn("There is no `--ckpt_path` and no `--weights`, so the network is evaluated as it was made.")
         if self.subcommand == "predict":
             callbacks.append(predict.WritePredictions(self.datamodule))
             if not is_overridden("predict_step", model):  # Lightning's own would hand `forward` the labels too

@@ -8,8 +8,8 @@ import fsspec
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_utils._common.errors import warn
 from lightning_utils._common.tables import numbered_paths
 
 
@@ -30,7 +30,7 @@ class KeepConfigs(SaveConfigCallback):
             if identical := next((x for x in earlier if filesystem.cat_file(x) == filesystem.cat_file(path)), None):
                 filesystem.rm_file(path)
             if stage == "fit" and identical != earlier[0]:
-                rank_zero_warn(f"{earlier[0]} is not this run's config. That is {identical or path}.")
+                warn(f"{earlier[0]} is not this run's config. That is {identical or path}.")
 
 
 def keep_earlier_rows(logger: CSVLogger) -> None:

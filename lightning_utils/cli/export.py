@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import fsspec
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.packing import pack_state
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.cli import onnx
@@ -28,10 +29,10 @@ def main(args: Sequence[str]) -> None:
     options, others = parser.parse_known_args(args)
     network = [*(f"--config={path}" for path in options.config), *others]
     if os.path.exists(options.file) and os.path.samefile(options.checkpoint, options.file):
-        raise ValueError("The packed file would replace the checkpoint, and its real weights. Choose another name.")
+        raise UsageError("The packed file would replace the checkpoint, and its real weights. Choose another name.")
     is_onnx = options.file.lower().endswith(".onnx")
     if is_onnx and not network:
-        raise ValueError(_ABOUT_ONNX)
+        raise UsageError(_ABOUT_ONNX)
     if network and not is_onnx:
         parser.error(f"only a file whose name ends in .onnx takes {' '.join(network)}")
 

@@ -11,6 +11,8 @@ from typing import Any
 import yaml
 from torch import nn
 
+from lightning_utils._common.errors import UsageError
+
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 _WRAPPERS = ("class_path", "init_args", "dict_kwargs")
 # The options whose value may be a mapping, or the name of a file that holds one.
@@ -80,7 +82,7 @@ def _flattened(path: list[str], value: Any, folder: Path) -> Iterator[tuple[str,
         with suppress(yaml.YAMLError):
             value = yaml.safe_load(value) if isinstance(value, str) and ":" in value else value
         if value is None and path == ["config"]:
-            raise ValueError(f"{source} is empty. Save the settings in it, or leave this `--config` out.")
+            raise UsageError(f"{source} is empty. Save the settings in it, or leave this `--config` out.")
         _check_classes_are_named(value, path[-1])
     if isinstance(value, Mapping):
         for name, inner in value.items():
@@ -97,6 +99,6 @@ def _check_classes_are_named(value: Any, option: str) -> None:
             _check_classes_are_named(item, option)
     elif isinstance(value, Mapping):
         if not value.get("class_path", True):
-            raise ValueError(f"A `class_path` under `{option}` is empty. Write the name of a class after it.")
+            raise UsageError(f"A `class_path` under `{option}` is empty. Write the name of a class after it.")
         for name, inner in value.items():
             _check_classes_are_named(inner, name)

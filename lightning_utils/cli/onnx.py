@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import warn
 from lightning_utils.binary import export_onnx
 from lightning_utils.cli import supply, weights
 from lightning_utils.cli.application import Application
@@ -40,9 +40,9 @@ def write(checkpoint: str, path: str, options: Sequence[str]) -> None:
         mean, std = (torch.tensor(values).expand(preparation.dims[0]) for values in preparation.normalization)
         model = nn.Sequential(NormalizeByChannelMeanStd(mean, std), model)
     if preparation.test_transforms is not None:
-        rank_zero_warn(f"The file cannot hold the run's {preparation.test_transforms}. Apply that to its input.")
+        warn(f"The file cannot hold the run's {preparation.test_transforms}. Apply that to its input.")
     if preparation.eval_crops > 1:
-        rank_zero_warn(f"The run scored {preparation.eval_crops} views of each image. The file scores the one it gets.")
+        warn(f"The run scored {preparation.eval_crops} views of each image. The file scores the one it gets.")
     needed = {name: getattr(preparation, name) for name in ("dims", "decoding", "eval_crops", "test_transforms")}
     example = image[:1] if preparation.eval_crops > 1 else image[None]
     export_onnx(model, example, path, class_names=preparation.class_names, metadata={KEY: needed})

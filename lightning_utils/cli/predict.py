@@ -10,10 +10,11 @@ import fsspec
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_utils._common.batches import class_names_of
+from lightning_utils._common.errors import MissingFileError, UsageError, warn
 from lightning_utils._common.scores import as_logits, scores_of
 from lightning_utils._common.tables import numbered_paths, write_table
 from lightning_utils.binary.weights_file import WeightsFile
@@ -51,7 +52,7 @@ def any_checkpoint_of_the_run(trainer: Trainer, ckpt_path: str | os.PathLike) ->
     savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, TemplateCheckpoint)]
     if found := [file for saver in savers for file in saver.files.newest()]:
         return state_file(found[-1])
-    raise FileNotFoundError(f"`--ckpt_path {path}` finds no file of a TemplateCheckpoint. Give the checkpoint's path.")
+    raise MissingFileError(f"`--ckpt_path {path}` finds no file of a TemplateCheckpoint. Give the checkpoint's path.")
 
 
 def new_images(
@@ -64,7 +65,7 @@ def new_images(
     preparation = Preparation.among(weights.rest) or _as_configured(weights, configured)
     transform = getattr(configured, "test_transforms", None) if preparation.test_transforms else None
     if printed(transform) != preparation.test_transforms:
-        raise ValueError(
+        raise UsageError(
             f"The test images of {weights.path} went through {preparation.test_transforms}, which a file cannot hold. "
             f"Pass the run's config, with those `test_transforms`. This one has {printed(transform)}."
         )
@@ -89,21 +90,21 @@ def _as_configured(weights: WeightsFile, data: Any) -> Preparation:
         "channels and normalization. A file of 0.1, of weights alone or of another DataModule does not."
     )
     if not isinstance(data, ImageDataModule):
-        raise ValueError(
+        raise UsageError(
             f"{lacking} Describe the training data with one of our DataModules, in `--config` or `--data`."
         )
     try:
         preparation = Preparation.of(data, names)
     except OSError as error:
-        raise ValueError(f"{lacking} The training data would tell, but is not there: {error}") from error
-    rank_zero_warn(f"{lacking} They are taken from the config's `data`, which must be that of its run.")
+        raise UsageError(f"{lacking} The training data would tell, but is not there: {error}") from error
+    warn(f"{lacking} They are taken from the config's `data`, which must be that of its run.")
     return preparation
 
 
 def image_files(paths: Sequence[str], preparation: Preparation) -> list[str]:
     """The files that `--images` names, and those in the folders that it names."""
     if (channels := preparation.dims[0]) not in (1, 3):
-        raise ValueError(f"The network is for images of {channels} channels, which no image file gives.")
+        raise UsageError(f"The network is for images of {channels} channels, which no image file gives.")
     return [file for path in paths for file in _image_files(Path(path).expanduser())]
 
 
@@ -111,15 +112,15 @@ def _image_files(path: Path) -> list[str]:
     if path.is_file():
         return [str(path)]
     if not path.is_dir():
-        raise FileNotFoundError(f"`--images` names {path}, which is neither a file nor a folder.")
+        raise MissingFileError(f"`--images` names {path}, which is neither a file nor a folder.")
     folder = Folder(path)
     images = images_among(folder, folder.names)
     for name in set(folder.names) - images:
         folder.skip(name, "it is no image that Pillow can read")
     for notice in folder.notices():
-        rank_zero_warn(notice)
+        warn(notice)
     if not images:
-        raise FileNotFoundError(f"{path} holds no images that Pillow can read.")
+        raise MissingFileError(f"{path} holds no images that Pillow can read.")
     return [str(path / name) for name in sorted(images)]
 
 

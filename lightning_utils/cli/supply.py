@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_utils._common.devices import seeded
+from lightning_utils._common.errors import UsageError
 from lightning_utils.classifier import ImageClassifier
 from lightning_utils.cli.given import NETWORKS, Given
 from lightning_utils.data import ImageDataModule
@@ -74,7 +75,7 @@ def fill(model: Namespace, data: Any, given: Given, statistics: Callable[[], tup
         return
     taken = _arguments_of(_class_or_function(model))
     if "num_classes" in taken and options.get("num_classes") is None:
-        raise ValueError(f"{type(data).__name__} has no `num_classes`. Give it with `--model.num_classes`.")
+        raise UsageError(f"{type(data).__name__} has no `num_classes`. Give it with `--model.num_classes`.")
     if "mean" in taken and "model.mean" not in given and isinstance(data, ImageDataModule):
         options.mean, options.std = (None, None) if data.is_normalized else statistics()
 
@@ -127,7 +128,7 @@ def check_model_suits_data(model: LightningModule, data: Any) -> None:
     if not isinstance(model, ImageClassifier):
         return
     if (classes := getattr(data, "num_classes", None)) not in (None, model.num_classes):
-        raise ValueError(f"The data has {classes} classes, but `--model.num_classes` is {model.num_classes}.")
+        raise UsageError(f"The data has {classes} classes, but `--model.num_classes` is {model.num_classes}.")
     if not isinstance(data, ImageDataModule):
         return
     modes = {module: module.training for module in model.modules()}
@@ -138,7 +139,7 @@ def check_model_suits_data(model: LightningModule, data: Any) -> None:
         try:
             scores = model.eval()(torch.stack([image, image]))
         except (RuntimeError, AssertionError) as error:
-            raise ValueError(
+            raise UsageError(
                 f"The network fails on the data's images, which have {len(image)} channel(s) of {image.shape[1]} x "
                 f"{image.shape[2]} pixels: {error}\nGive it its number of channels or its size, or change the data's."
             ) from error
@@ -146,7 +147,7 @@ def check_model_suits_data(model: LightningModule, data: Any) -> None:
             for module, training in modes.items():
                 module.training = training
     if scores.shape[1:] != (model.num_classes,):
-        raise ValueError(
+        raise UsageError(
             f"The network gives scores of shape {tuple(scores.shape[1:])}, but the data has {model.num_classes} "
             "classes. Let it take an argument `num_classes`, which is then filled in, or set its own option for that."
         )

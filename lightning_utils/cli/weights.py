@@ -1,10 +1,11 @@
 """`--weights`: start from the weights in a file, or score them."""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
+from lightning_utils._common.errors import MissingFileError, warn
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.state import load_state
 from lightning_utils.classifier import ImageClassifier
@@ -26,15 +27,13 @@ def load_into(model: LightningModule, file: WeightsFile, *, to_train: bool, is_m
     if isinstance(normalize, NormalizeByChannelMeanStd) and not has_normalization(file):
         target = model.get_submodule("net")
         if not is_mean_given:
-            (rank_zero_info if to_train else rank_zero_warn)(
+            (rank_zero_info if to_train else warn)(
                 f"{file.path} holds no normalization, so the data's is used: {normalize.extra_repr()}. If the weights "
                 "were trained with another, pass `--model.mean` and `--model.std`, or `null` to both for none."
             )
     state = (file.to_train() if to_train else file.to_score()).state
     if head := load_state(target, state, file.path, new_head=to_train):
-        rank_zero_warn(
-            f"{file.path} has no head of this size, so these are left out and start anew: {', '.join(head)}."
-        )
+        warn(f"{file.path} has no head of this size, so these are left out and start anew: {', '.join(head)}.")
     rank_zero_info(f"Loaded the weights in {file.path}")
 
 
@@ -55,7 +54,7 @@ class RequireCheckpoint(Callback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path is None:
-            raise FileNotFoundError(
+            raise MissingFileError(
                 "`--ckpt_path` led to no file. Give the checkpoint's path, or use a TemplateCheckpoint for `last`."
             )
 

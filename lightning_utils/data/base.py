@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError, WrongStateError, warn
 from lightning_utils._common.requirements import MIXED_IMPORTS, refuse_mixed_imports
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.facts import Facts, height_and_width
@@ -187,7 +187,7 @@ class ImageDataModule(LightningDataModule):
     def _store(self) -> Store:
         store, notices = self._load()
         for notice in notices:
-            rank_zero_warn(notice)
+            warn(notice)
         return store
 
     @cached_property
@@ -228,7 +228,7 @@ class ImageDataModule(LightningDataModule):
         if self.facts.mean is not None and self.facts.std is not None:
             return self.facts.mean, self.facts.std
         if not len(self._rows["train"]):
-            raise ValueError(
+            raise UsageError(
                 "There are no training images to measure `mean` and `std` on. Use those that the network was trained "
                 "with: in the model, or as a Normalize in `test_transforms`."
             )
@@ -258,7 +258,7 @@ class ImageDataModule(LightningDataModule):
         check_options(self)  # an option may have been assigned since `__post_init__`
         index, is_given = self._store.index, self.test_split != type(self).test_split
         if is_given and self.test_split and (len(index.own_rows()["test"]) or self.test_indices is not None):
-            rank_zero_warn(f"`test_split={self.test_split}` holds nothing out, since the test images are given.")
+            warn(f"`test_split={self.test_split}` holds nothing out, since the test images are given.")
         return Plan(
             index=index,
             classes=self._classes,
@@ -331,7 +331,7 @@ class ImageDataModule(LightningDataModule):
                 vars(self).pop(derived, None)
 
     def __iter__(self) -> NoReturn:
-        raise RuntimeError(
+        raise WrongStateError(
             f"A DataModule is not iterable: use `train_dataloader()`. If you gave it to a Trainer: {MIXED_IMPORTS}"
         )
 
@@ -346,7 +346,7 @@ class ImageDataModule(LightningDataModule):
             self._run_seed, self._trained_on = trainer.strategy.broadcast(draw_seed()), self._provenance()
             self._preparation = Preparation.of(self).stored()
         if self.is_normalized and normalizes(trainer.lightning_module):
-            raise ValueError(
+            raise UsageError(
                 f"Both {type(self).__name__} and the model normalize, so images would be normalized twice. "
                 "Drop `normalize=True` or the Normalize transform, or the model's `mean` and `std`."
             )
@@ -384,7 +384,7 @@ class ImageDataModule(LightningDataModule):
             if trainer.state.fn == "fit":
                 self._trained_on = present.after(earlier)
         if conflicts:
-            rank_zero_warn(" ".join([*conflicts, remedy or "Use the data of that run."]))
+            warn(" ".join([*conflicts, remedy or "Use the data of that run."]))
 
     def train_dataloader(self) -> DataLoader:
         seed = self._run_seed if self._running_trainer else None

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
+from lightning_utils._common.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -59,9 +61,9 @@ class Facts:
 
     def __post_init__(self) -> None:
         if (self.mean is None) != (self.std is None):
-            raise ValueError(f"The facts of {self.name} need both `mean` and `std`, or neither.")
+            raise UsageError(f"The facts of {self.name} need both `mean` and `std`, or neither.")
         if self.downloads and not (self.mirrors and set(self.downloads) <= set(self.checksums)):
-            raise ValueError(f"The `downloads` of {self.name} need `mirrors`, and an entry in `checksums` each.")
+            raise UsageError(f"The `downloads` of {self.name} need `mirrors`, and an entry in `checksums` each.")
 
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:

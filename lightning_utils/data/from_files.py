@@ -12,6 +12,7 @@ from types import CodeType, FunctionType
 import numpy as np
 from torch import Tensor
 
+from lightning_utils._common.errors import MissingFileError
 from lightning_utils.checkpoints.folders import is_writable
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.options import is_setting
@@ -91,7 +92,7 @@ class FileDataModule(ImageDataModule):
                 if names
                 else "Point"
             )
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{facts.name} is not in {cache.data_dir}. {fetch} `data_dir` at the folder that holds it."
             )
         folder = folder if is_writable(folder) else cache.folder
@@ -99,7 +100,7 @@ class FileDataModule(ImageDataModule):
         for name in names:
             download(name, facts.checksums[name], facts.mirrors, folder, cache.path(name, str(folder), ".lock"))
         if (files := self._locate()) is None:
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{', '.join(names)} is in {folder}, but is not recognised as {facts.name}. "
                 "Let the facts' `aliases` match its name, or define `recognise`."
             )

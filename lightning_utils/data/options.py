@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.splits.draw import check_size
 from lightning_utils.data.splits.plan import resolve_classes
 from lightning_utils.data.transforms.base import BatchTransform
@@ -23,13 +24,13 @@ def check_options(module: Any) -> None:
     _check_splits(module)
     _check_transforms(module)
     if isinstance(module.classes, str | int):
-        raise TypeError(f"`classes` must be a list of labels or names, as in [{module.classes!r}].")
+        raise WrongTypeError(f"`classes` must be a list of labels or names, as in [{module.classes!r}].")
     if module.facts.class_names is not None:
         resolve_classes(module.classes, module.facts.class_names)
     if whole_number("eval_crops", module.eval_crops) not in CROP_COUNTS:
-        raise ValueError(f"`eval_crops` must be one of {CROP_COUNTS}, got {module.eval_crops}.")
+        raise UsageError(f"`eval_crops` must be one of {CROP_COUNTS}, got {module.eval_crops}.")
     if module.device != "auto" and torch.device(module.device).type != "cpu" and needs_cpu(module):
-        raise ValueError(f"Workers and per-image transforms run on the CPU, so `device={module.device!r}` cannot work.")
+        raise UsageError(f"Workers and per-image transforms run on the CPU, so `device={module.device!r}` cannot work.")
 
 
 def _check_splits(module: Any) -> None:
@@ -43,7 +44,7 @@ def _check_splits(module: Any) -> None:
     if (fold := module.fold) is not None:
         is_pair = np.shape(fold) == (2,) and all(isinstance(number, numbers.Integral) for number in fold)
         if not (is_pair and 0 <= fold[0] < fold[1] and fold[1] > 1):
-            raise ValueError(f"`fold` must be `(k, n)`, for fold k of n, with k from 0 to n - 1. Got {fold!r}.")
+            raise UsageError(f"`fold` must be `(k, n)`, for fold k of n, with k from 0 to n - 1. Got {fold!r}.")
     for one, other in (
         ("fold", "val_split"),
         ("fold", "val_indices"),
@@ -51,31 +52,33 @@ def _check_splits(module: Any) -> None:
         ("val_indices", "val_split"),
     ):
         if getattr(module, one) is not None and getattr(module, other) is not None and module.val_split != "folder":
-            raise ValueError(f"`{one}` and `{other}` both say which images are validated on. Pass one of them.")
+            raise UsageError(f"`{one}` and `{other}` both say which images are validated on. Pass one of them.")
 
 
 def _check_transforms(module: Any) -> None:
     for split in SPLITS:
         if (transform := getattr(module, f"{split}_transforms")) is not None and not callable(transform):
-            raise TypeError(f"`{split}_transforms` must be one callable. Wrap a list in `Compose`.")
+            raise WrongTypeError(f"`{split}_transforms` must be one callable. Wrap a list in `Compose`.")
         if any(isinstance(each, BatchTransform) for each in walk(transform)):
-            raise TypeError(f"`{split}_transforms` gets one image at a time. A BatchTransform belongs in `augment`.")
+            raise WrongTypeError(
+                f"`{split}_transforms` gets one image at a time. A BatchTransform belongs in `augment`."
+            )
         if module.normalize and find_normalization(transform):
-            raise ValueError(
+            raise UsageError(
                 f"`normalize=True` and the Normalize in `{split}_transforms` would normalize twice. Drop one."
             )
     if is_switch(module.augment):
         return
     for each in walk(module.augment):
         if isinstance(each, type | str) or not (callable(each) or isinstance(each, Sequence)):
-            raise TypeError(
+            raise WrongTypeError(
                 "`augment` must be True, False, or transforms such as `[v2.RandomCrop(32, padding=4), "
                 f"v2.TrivialAugmentWide()]`, but it has {each!r}."
             )
     if module.train_transforms is not None:
-        raise ValueError("`train_transforms` would take the place of the transforms in `augment`. Pass one of them.")
+        raise UsageError("`train_transforms` would take the place of the transforms in `augment`. Pass one of them.")
     if len(normalizations(module.augment)) + bool(module.normalize) > 1:
-        raise ValueError("`augment` would normalize twice, with `normalize=True` or with a second Normalize. Drop one.")
+        raise UsageError("`augment` would normalize twice, with `normalize=True` or with a second Normalize. Drop one.")
 
 
 def is_switch(augment: object) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError
 
 Statistics = tuple[Sequence[float], Sequence[float]]  # each channel's mean, and its standard deviation
 NOISY_UNIT_RANGE = -0.4, 1.4  # [0, 1], with room for noise; a normalized image goes beyond
@@ -44,7 +45,7 @@ def normalize_(images: Tensor, statistics: Statistics) -> Tensor:
     """Subtract each channel's mean and divide by its standard deviation, in place."""
     mean, std = to_device(np.array(np.broadcast_arrays(*statistics), np.float32), images.device).view(2, -1, 1, 1)
     if len(mean) not in (1, images.shape[-3]):
-        raise ValueError(f"The normalization is for {len(mean)} channels, but the images have {images.shape[-3]}.")
+        raise UsageError(f"The normalization is for {len(mean)} channels, but the images have {images.shape[-3]}.")
     return images.sub_(mean).div_(std)
 
 

@@ -9,6 +9,7 @@ from torch.utils.data import Subset
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.batches import CropBatch
+from lightning_utils._common.errors import UsageError
 from lightning_utils._common.pictures import draw_grid, shortened
 from lightning_utils.data.loading.dataset import ImageSplit
 from lightning_utils.data.pixels import to_float
@@ -48,11 +49,11 @@ def show_batch(
         images, labels = images.flatten(0, 1), labels.repeat_interleave(images.shape[1])
     images = to_float(images[: whole_number("max_images", max_images)].detach().cpu())
     if images.ndim != 4 or images.shape[1] not in (1, 3):
-        raise ValueError(
+        raise UsageError(
             f"Images must be NCHW with one or three channels to be drawn, got shape {tuple(images.shape)}."
         )
     if (mean is None) != (std is None):
-        raise ValueError("Pass both `mean` and `std`, or neither.")
+        raise UsageError("Pass both `mean` and `std`, or neither.")
     if mean is None:
         dataset = getattr(loader, "dataset", None)
         while isinstance(dataset, Subset):

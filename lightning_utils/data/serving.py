@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils.data.loading.agreement import disagreements
 from lightning_utils.data.loading.dataset import ImageSplit
 from lightning_utils.data.options import SPLITS, Split, is_switch
@@ -49,7 +49,7 @@ class Serving:
     def split(self, name: Split) -> ImageSplit:
         """The split of that name, which is the same object at each call."""
         if name not in SPLITS:
-            raise ValueError(f"`split` must be one of {SPLITS}, got {name!r}.")
+            raise UsageError(f"`split` must be one of {SPLITS}, got {name!r}.")
         if name not in self._splits:
             self._splits[name] = self._made(name)
         return self._splits[name]
@@ -85,7 +85,7 @@ class Serving:
             if np.array_equal(earlier, original):
                 return labels
             if not np.array_equal(earlier[1], labels.numpy()):
-                rank_zero_warn(f"The {name} split has changed, so your edit of its `targets` is gone. Make it again.")
+                warn(f"The {name} split has changed, so your edit of its `targets` is gone. Make it again.")
         self.labels[name] = original, torch.tensor(original[1])
         return self.labels[name][1]
 
@@ -93,24 +93,26 @@ class Serving:
         """The split as the DataModule gives it out, if it has images and their labels are classes."""
         split = getattr(self.module, f"dataset_{name}") if name in SPLITS else self.split(name)
         if not isinstance(split, ImageSplit):
-            raise TypeError(f"A subclass that replaces `dataset_{name}` must write its own `{name}_dataloader` too.")
+            raise WrongTypeError(
+                f"A subclass that replaces `dataset_{name}` must write its own `{name}_dataloader` too."
+            )
         if not len(split):
             remedy = "Give it training images" if name == "train" else f"Pass a positive `{name}_split`"
-            raise ValueError(f"The {name} split is empty. {remedy}.")
+            raise UsageError(f"The {name} split is empty. {remedy}.")
         if len(bad := split.targets[(split.targets < 0) | (split.targets >= len(self.classes))]):
-            raise ValueError(f"`dataset_{name}.targets` has {bad[0]}, but the labels are 0 to {len(self.classes) - 1}.")
+            raise UsageError(f"`dataset_{name}.targets` has {bad[0]}, but the labels are 0 to {len(self.classes) - 1}.")
         return split
 
     def for_loader(self, name: Split) -> ImageSplit:
         """The `checked` split. The first call also warns if the splits' images differ in range or shape."""
         split = self.checked(name)
         if self.module.is_normalized and not split.statistics:
-            raise ValueError(
+            raise UsageError(
                 f"Another split's transforms normalize, but `{name}_transforms` does not. Give it the same Normalize."
             )
         if not self._are_compared:
             self._are_compared = True
             splits: dict[str, ImageSplit] = {each: self.split(each) for each in SPLITS if len(self.rows[each])}
             for notice in disagreements(splits, compare_shapes=not is_switch(self.module.augment)):
-                rank_zero_warn(notice)
+                warn(notice)
         return split

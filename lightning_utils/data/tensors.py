@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_utils._common.errors import UsageError
+
 
 class TransformedTensorDataset(Dataset):
     """Like `TensorDataset`, with an optional transform for each tensor.
@@ -21,9 +23,9 @@ class TransformedTensorDataset(Dataset):
 
     def __init__(self, *tensors: Tensor, transforms: Sequence[Callable | None] | None = None) -> None:
         if len({len(tensor) for tensor in tensors}) != 1:
-            raise ValueError(f"Pass one or more tensors of equal length, got lengths {[len(t) for t in tensors]}.")
+            raise UsageError(f"Pass one or more tensors of equal length, got lengths {[len(t) for t in tensors]}.")
         if transforms is not None and (callable(transforms) or len(transforms) != len(tensors)):
-            raise ValueError(
+            raise UsageError(
                 f"`transforms` must be a list with a callable or None for each of the {len(tensors)} tensors."
             )
         self.tensors = tensors

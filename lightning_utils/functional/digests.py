@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import WrongTypeError
 from lightning_utils.functional.arrays import as_tensor
 
 
@@ -80,7 +81,9 @@ def _hash_value(value: Any) -> bytes:
         return _hash("set", *sorted(map(_hash_value, value)))
     if isinstance(value, Sequence):
         return _hash("sequence", *map(_hash_value, value))
-    raise TypeError(f"A {type(value).__name__} has no stable digest. Describe it by dicts, lists, strings and numbers.")
+    raise WrongTypeError(
+        f"A {type(value).__name__} has no stable digest. Describe it by dicts, lists, strings and numbers."
+    )
 
 
 def digest(obj: Any) -> str:
@@ -108,5 +111,7 @@ def tensor_digest(tensors: Tensor | Iterable[Tensor] | Mapping[str, Any] | nn.Mo
     if isinstance(tensors, nn.Module):
         return digest(tensors.state_dict())
     if isinstance(tensors, str | bytes) or not isinstance(tensors, Tensor | Iterable):
-        raise TypeError(f"`tensor_digest` takes tensors, got a {type(tensors).__name__}. For a file, load it first.")
+        raise WrongTypeError(
+            f"`tensor_digest` takes tensors, got a {type(tensors).__name__}. For a file, load it first."
+        )
     return digest(list(tensors) if isinstance(tensors, Iterator | ValuesView) else tensors)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.functional.arrays import as_tensor
 
 
@@ -23,23 +24,25 @@ def int_histogram(
     """
     values = as_tensor(values)
     if values.numel() and (values.is_floating_point() or values.is_complex()):
-        raise TypeError(f"`values` must be integers, got {values.dtype}. For floats, use `torch.histc`.")
+        raise WrongTypeError(f"`values` must be integers, got {values.dtype}. For floats, use `torch.histc`.")
     flat = values.flatten().long()  # widened before comparing, since in `uint8` 255 equals -1
     wrap = 2**64 if values.dtype == torch.uint64 else 0  # as `int64`, its upper half is negative by this much
     if ignore is not None and (ignore := whole_number("ignore", ignore, None)) >= (0 if wrap else -(2**63)):
         flat = flat[flat != (ignore - wrap if ignore >= 2**63 else ignore)]
     low, high = torch.stack(flat.aminmax()).tolist() if len(flat) else (0, -1)
     if low < 0 and wrap:
-        raise ValueError(f"No histogram is long enough for {low + wrap}. If it marks a gap, pass it as `ignore`.")
+        raise UsageError(f"No histogram is long enough for {low + wrap}. If it marks a gap, pass it as `ignore`.")
     if low < 0:
-        raise ValueError(f"`values` holds {low}, but counts start at 0. Shift them, or pass `ignore={low}`.")
+        raise UsageError(f"`values` holds {low}, but counts start at 0. Shift them, or pass `ignore={low}`.")
     length = max(high + 1, whole_number("min_length", min_length, 0))
     if out is None:
         return torch.bincount(flat, minlength=length)
     if not isinstance(out, Tensor):
-        raise TypeError(f"`out` must be a tensor, got a {type(out).__name__}. Wrap an array by `torch.from_numpy`.")
+        raise WrongTypeError(
+            f"`out` must be a tensor, got a {type(out).__name__}. Wrap an array by `torch.from_numpy`."
+        )
     if out.dtype != torch.int64 or out.ndim != 1 or len(out) < length:
-        raise ValueError(f"`out` must be {length} or more `int64` counts, got {out.dtype} of shape {tuple(out.shape)}.")
+        raise UsageError(f"`out` must be {length} or more `int64` counts, got {out.dtype} of shape {tuple(out.shape)}.")
     return out.add_(torch.bincount(flat, minlength=len(out)).to(out.device))
 
 
@@ -58,7 +61,7 @@ def entropy(weights: Tensor, *, normalize: bool = True) -> Tensor:
     weights = as_tensor(weights)
     p = weights.to(torch.promote_types(weights.dtype, torch.float32))
     if not ((p >= 0) & p.isfinite()).all():
-        raise ValueError("`weights` must be finite and not negative. For logits, take `softmax` first.")
+        raise UsageError("`weights` must be finite and not negative. For logits, take `softmax` first.")
     if normalize:
         # Only weights whose sum would overflow are scaled first, so that no others are rounded twice.
         p = p * torch.where(p.sum(-1, keepdim=True).isinf(), 2.0**-64, 1.0)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightning_utils._common.errors import WrongTypeError
+
 
 def gather_md(input: Tensor, dim: int, query: Tensor) -> Tensor:
     """`index_select` along `dim` with a `query` of any shape, whose dimensions go last in the result.
@@ -12,6 +14,6 @@ def gather_md(input: Tensor, dim: int, query: Tensor) -> Tensor:
     """
     query = torch.as_tensor(query, device=input.device)
     if query.is_floating_point() or query.is_complex() or query.dtype is torch.bool:
-        raise TypeError(f"`query` must hold integer indices, got {query.dtype}.")
+        raise WrongTypeError(f"`query` must hold integer indices, got {query.dtype}.")
     selected = input.index_select(dim, query.flatten().long()).movedim(dim, -1)
     return selected.reshape((*selected.shape[:-1], *query.shape))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.functional.arrays import as_tensor
 
 Values = TypeVar("Values", Tensor, np.ndarray)
@@ -32,11 +33,11 @@ def mu_law_encode(x: Values, n_quanta: int) -> Values:
     """
     mu, signal = whole_number("n_quanta", n_quanta, 2) - 1, _as_tensor(x)
     if not signal.is_floating_point():
-        raise TypeError(
+        raise WrongTypeError(
             f"`x` must be floating-point in [-1, 1], got {signal.dtype}. Divide PCM samples by their range."
         )
     if signal.isnan().any():
-        raise ValueError("`x` holds NaN, which has no code. Replace it first, as `nan_to_num` does.")
+        raise UsageError("`x` holds NaN, which has no code. Replace it first, as `nan_to_num` does.")
     signal = signal.to(_widest_float(signal)).clamp(-1, 1)
     companded = signal.sign() * (mu * signal.abs()).log1p() / math.log1p(mu)
     codes = ((companded + 1) / 2 * mu + 0.5).long().clamp(0, mu)
@@ -54,7 +55,7 @@ def mu_law_decode(codes: Values, n_quanta: int) -> Values:
     mu, levels = whole_number("n_quanta", n_quanta, 2) - 1, _as_tensor(codes)
     levels = levels.to(_widest_float(levels))
     if len(bad := levels[~((levels >= 0) & (levels <= mu) & (levels % 1 == 0))]):
-        raise ValueError(f"`codes` must be whole numbers from 0 to {mu}, got {bad[0]:g}. Check `n_quanta`.")
+        raise UsageError(f"`codes` must be whole numbers from 0 to {mu}, got {bad[0]:g}. Check `n_quanta`.")
     companded = levels / mu * 2 - 1
     signal = (companded.sign() * (companded.abs() * math.log1p(mu)).expm1() / mu).clamp(-1, 1).float()
     return signal if isinstance(codes, Tensor) else signal.numpy()

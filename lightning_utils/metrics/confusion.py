@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.metrics.counts import CountingMetric, as_numpy, checked_labels, fraction, prepare
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def _class_list(classes: Iterable[int] | None, num_classes: int) -> list[int]:
     values = classes.tolist() if isinstance(classes, Tensor) else classes
     chosen = [whole_number("classes", label, None) for label in values]
     if not chosen or len(set(chosen)) < len(chosen):
-        raise ValueError(f"`classes` must name at least one class, and each only once, got {chosen}.")
+        raise UsageError(f"`classes` must name at least one class, and each only once, got {chosen}.")
     checked_labels("classes", torch.tensor(chosen, device="cpu"), num_classes)
     return chosen
 
@@ -41,9 +42,9 @@ def confusion_precision_recall(confusion_matrix: Tensor, classes: Iterable[int] 
     """
     counts = torch.as_tensor(confusion_matrix)
     if counts.ndim != 2 or counts.shape[0] != counts.shape[1]:
-        raise ValueError(f"A confusion matrix must be square, got shape {tuple(counts.shape)}.")
+        raise UsageError(f"A confusion matrix must be square, got shape {tuple(counts.shape)}.")
     if not bool((counts >= 0).all()):
-        raise ValueError("A confusion matrix holds counts, but this one has a negative entry or a NaN.")
+        raise UsageError("A confusion matrix holds counts, but this one has a negative entry or a NaN.")
     if counts.is_floating_point():
         counts = counts.to(torch.promote_types(counts.dtype, torch.float32))
     return _pooled(counts, _class_list(classes, len(counts)))
@@ -79,7 +80,7 @@ class _ConfusionMetric(CountingMetric):
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         if preds.ndim == 1 and preds.is_floating_point():
-            raise TypeError(
+            raise WrongTypeError(
                 f"Predictions of shape (rows,) must be integer labels, got {preds.dtype}. "
                 f"Scores need shape (rows, {self.num_classes})."
             )

@@ -13,12 +13,13 @@ from torchmetrics import Metric
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.checks import check_range
+from lightning_utils._common.errors import UsageError, WrongTypeError
 
 
 def _verify_labels(low: float, high: float, name: str, num_classes: int) -> None:
     if low < 0 or high >= num_classes:
         remedy = ", or pass it as `ignore_index`" if name == "target" else ""
-        raise ValueError(
+        raise UsageError(
             f"`{name}` holds the label {int(low if low < 0 else high)}, out of range for {num_classes} classes "
             f"(0 to {num_classes - 1}). Check `num_classes`{remedy}."
         )
@@ -44,22 +45,22 @@ def prepare(
     get the label 0, and a mask of the samples that count comes third.
     """
     if target.is_floating_point() or target.is_complex():
-        raise TypeError(f"`target` must hold integer labels, got {target.dtype}. Use `.long()` or `.argmax(1)`.")
+        raise WrongTypeError(f"`target` must hold integer labels, got {target.dtype}. Use `.long()` or `.argmax(1)`.")
     if target.ndim != 1:
-        raise ValueError(f"`target` must have shape (samples,), got {tuple(target.shape)}.")
+        raise UsageError(f"`target` must have shape (samples,), got {tuple(target.shape)}.")
     if preds.ndim != 1 and preds.shape[1:] != (num_classes,):
-        raise ValueError(
+        raise UsageError(
             f"Scores must have shape (rows, {num_classes}) for `num_classes={num_classes}`, got {tuple(preds.shape)}."
         )
     rows, samples = preds.shape[0], target.shape[0]
     if rows % num_crops:
-        raise ValueError(f"The {rows} rows of scores are not divisible by `num_crops={num_crops}`.")
+        raise UsageError(f"The {rows} rows of scores are not divisible by `num_crops={num_crops}`.")
     if rows != samples * num_crops:
-        raise ValueError(f"Got {rows} rows for {samples} targets; `num_crops={num_crops}` needs {samples * num_crops}.")
+        raise UsageError(f"Got {rows} rows for {samples} targets; `num_crops={num_crops}` needs {samples * num_crops}.")
     preds, target = preds.detach() if preds.requires_grad else preds, target.long()
     if num_crops > 1:
         if preds.ndim == 1:
-            raise ValueError("Crops are summed, so `num_crops` needs scores, not predicted labels.")
+            raise UsageError("Crops are summed, so `num_crops` needs scores, not predicted labels.")
         # Sums in half precision would invent ties.
         dtype = torch.promote_types(preds.dtype, torch.float32)
         preds = preds.reshape(samples, num_crops, num_classes).sum(1, dtype=dtype)

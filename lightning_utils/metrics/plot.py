@@ -9,6 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 
+from lightning_utils._common.errors import UsageError
+
 _MOST_NAMES = 250
 _MOST_ANNOTATED = 20
 
@@ -20,7 +22,7 @@ def draw_confusion(
     count = len(matrix)
     names = [str(name) for name in (range(count) if class_names is None else class_names)]
     if len(names) != count:
-        raise ValueError(f"Got {len(names)} class names for {count} classes.")
+        raise UsageError(f"Got {len(names)} class names for {count} classes.")
     shown = range(0, count, math.ceil(count / _MOST_NAMES))
     if ax is None:
         side = max(5.0, 0.42 * min(count, _MOST_ANNOTATED) + 1.5, 0.115 * len(shown) + 2)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError
 from lightning_utils.metrics.counts import CountingMetric, as_numpy, checked_labels, fraction, prepare
 
 
@@ -41,7 +42,7 @@ def is_right(scores: Tensor, target: Tensor) -> Tensor:
 
 def _check_scores(scores: Tensor) -> None:
     if scores.ndim != 2:
-        raise ValueError(f"Top-k needs scores of shape (rows, classes), got {tuple(scores.shape)}.")
+        raise UsageError(f"Top-k needs scores of shape (rows, classes), got {tuple(scores.shape)}.")
 
 
 def topk_accuracy(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.activation import ActivationGradient, BinaryActivation, by_channel
 from lightning_utils.models.init import he_init_
 from lightning_utils.models.portable import in_fastest_layout
@@ -98,11 +99,11 @@ class BinaryResNet(nn.Module):
     ) -> None:
         super().__init__()
         if depth not in _WIDTHS_AND_BLOCKS:
-            raise ValueError(f"`depth` must be 20 or 18, got {depth!r}.")
+            raise UsageError(f"`depth` must be 20 or 18, got {depth!r}.")
         if downsample not in ("average", "stride"):
-            raise ValueError(f'`downsample` must be "average" or "stride", got {downsample!r}.')
+            raise UsageError(f'`downsample` must be "average" or "stride", got {downsample!r}.')
         if activation not in ("hardtanh", "rprelu"):
-            raise ValueError(f'`activation` must be "hardtanh" or "rprelu", got {activation!r}.')
+            raise UsageError(f'`activation` must be "hardtanh" or "rprelu", got {activation!r}.')
 
         def sign(channels: int) -> nn.Module:
             return BinaryActivation(gradient=gradient, channels=channels if activation == "rprelu" else None)

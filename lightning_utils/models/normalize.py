@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError
+
 
 class NormalizeByChannelMeanStd(nn.Module):
     """Subtract `mean` and divide by `std`, channel by channel. Its state dict is that of advertorch's layer.
@@ -22,14 +24,14 @@ class NormalizeByChannelMeanStd(nn.Module):
             buffer = torch.as_tensor(values, dtype=torch.get_default_dtype())
             self.register_buffer(name, buffer.detach().flatten().clone())
         if len(self.mean) != len(self.std):
-            raise ValueError(f"`mean` has {len(self.mean)} channels and `std` has {len(self.std)}.")
+            raise UsageError(f"`mean` has {len(self.mean)} channels and `std` has {len(self.std)}.")
         if not ((self.std > 0).all() and self.std.isfinite().all() and self.mean.isfinite().all()):
-            raise ValueError(f"`std` must be above zero and both must be finite, got {self.extra_repr()}.")
+            raise UsageError(f"`std` must be above zero and both must be finite, got {self.extra_repr()}.")
 
     def forward(self, images: Tensor) -> Tensor:
         # Broadcasting would silently turn a grey image into a colour one. What `torch.fx` traces is no tensor.
         if isinstance(images, Tensor) and images.shape[-3:-2] != self.mean.shape:
-            raise ValueError(
+            raise UsageError(
                 f"`mean` and `std` are for {len(self.mean)} channels, "
                 f"but the images (NCHW) have shape {list(images.shape)}."
             )

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
 
@@ -62,7 +63,7 @@ class PreActResNet(nn.Module):
     ) -> None:
         super().__init__()
         if depth not in _BLOCKS:
-            raise ValueError(f"`depth` must be 18 or 34, got {depth!r}.")
+            raise UsageError(f"`depth` must be 18 or 34, got {depth!r}.")
         blocks = _BLOCKS[depth]
         self.conv1 = nn.Conv2d(whole_number("in_channels", in_channels), 64, 3, padding=1, bias=False)
         self.layer1 = stage(64, 64, 1, blocks[0], "shortcut", bool(raw_shortcut))

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError
 from lightning_utils.models.init import he_init_
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd
 from lightning_utils.models.preact_resnet import stage
@@ -39,7 +40,7 @@ class WideResNet(nn.Module):
     def __init__(self, depth: int = 28, width: int = 10, *, num_classes: int = 10, in_channels: int = 3) -> None:
         super().__init__()
         if whole_number("depth", depth) < 10 or depth % 6 != 4:
-            raise ValueError(f"`depth` must be 6n + 4, such as 16, 28 or 34, got {depth}.")
+            raise UsageError(f"`depth` must be 6n + 4, such as 16, 28 or 34, got {depth}.")
         width = whole_number("width", width)
 
         def group(inputs: int, outputs: int, stride: int) -> nn.Module:

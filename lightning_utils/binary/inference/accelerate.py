@@ -1,7 +1,6 @@
 """Make a copy of a model whose fully binary layers run on packed bits."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import TraceError
 
+from lightning_utils._common.errors import warn
 from lightning_utils._common.requirements import import_extra
 from lightning_utils.binary.inference.fused import FusedForward
 from lightning_utils.binary.inference.layers import PopcountLayer
@@ -69,10 +69,9 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
     if "popcount" in report.values():
         _warn_if_different(fast(*_copies(example)), expected)  # this first call also compiles the kernels
     else:
-        warnings.warn(
+        warn(
             "No layer has both binary weights and binary inputs, so the copy is no faster. "
-            "Binary weights alone make a model smaller, not faster.",
-            stacklevel=4,
+            "Binary weights alone make a model smaller, not faster."
         )
     return fast
 
@@ -179,8 +178,7 @@ def _warn_if_different(result: Any, expected: Any) -> None:
         if not (isinstance(theirs, Tensor) and theirs.is_floating_point() and theirs.numel()):
             continue
         if (difference := (ours - theirs).abs().max()) > 1e-3 * theirs.abs().max():
-            warnings.warn(
+            warn(
                 f"The accelerated model differs from the float one by up to {difference:.3g} on the example. The "
-                "usual cause is a value at a sign's threshold, where rounding decides; the sums of bits are exact.",
-                stacklevel=5,
+                "usual cause is a value at a sign's threshold, where rounding decides; the sums of bits are exact."
             )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError, WrongStateError, WrongTypeError
 from lightning_utils.binary.inference.ops import Conv, Filters, OtherInputError, Sign, scale_and_bias, window_of
 from lightning_utils.binary.inference.step import Step
 
@@ -28,7 +29,7 @@ class PopcountLayer(nn.Module):
         self._convolve = Step(self.shape[0], conv, [scale_and_bias(layer.weight, layer.bias, as_signs=True)])
 
     def get_extra_state(self) -> Any:
-        raise RuntimeError("An accelerated model has no state dict. Save the original, with `save_packed`.")
+        raise WrongStateError("An accelerated model has no state dict. Save the original, with `save_packed`.")
 
     def extra_repr(self) -> str:
         return f"weight={self.shape}"
@@ -36,12 +37,12 @@ class PopcountLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         outputs, inputs = self.shape[:2]
         if not x.is_cpu or x.dtype != torch.float32:
-            raise TypeError(f"An accelerated model takes float32 on the CPU, got {x.dtype} on {x.device}.")
+            raise WrongTypeError(f"An accelerated model takes float32 on the CPU, got {x.dtype} on {x.device}.")
         has_its_dimensions = x.ndim > 0 if self.is_linear else x.ndim in (3, 4)
         if not has_its_dimensions or x.shape[-1 if self.is_linear else -3] != inputs:
-            raise ValueError(f"This layer takes {inputs} input channels, got shape {tuple(x.shape)}.")
+            raise UsageError(f"This layer takes {inputs} input channels, got shape {tuple(x.shape)}.")
         if x.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError("An accelerated model has no gradient. Train or attack the original.")
+            raise WrongStateError("An accelerated model has no gradient. Train or attack the original.")
         if self.is_linear:
             return self._compute(x.reshape(-1, inputs)).view(*x.shape[:-1], outputs)
         if x.ndim == 3:
@@ -53,4 +54,4 @@ class PopcountLayer(nn.Module):
         try:
             return self._convolve(*self._pack(x))[0]
         except OtherInputError as error:
-            raise ValueError(f"{self} cannot take an input of shape {tuple(x.shape)}: {error}.") from None
+            raise UsageError(f"{self} cannot take an input of shape {tuple(x.shape)}: {error}.") from None

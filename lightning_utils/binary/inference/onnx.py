@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.requirements import import_extra
 from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.helpers import as_validated
@@ -63,19 +63,19 @@ def export_onnx(
     for package in ("onnx", "onnxscript"):
         import_extra(package, "onnx")
     if not isinstance(example_input, Tensor) or not example_input.ndim or not len(example_input):
-        raise TypeError("`example_input` must be one tensor, which holds a batch of at least one image.")
+        raise WrongTypeError("`example_input` must be one tensor, which holds a batch of at least one image.")
     if hasattr(model, "popcount_report"):
-        raise ValueError("An accelerated model cannot be exported. Export the original.")
+        raise UsageError("An accelerated model cannot be exported. Export the original.")
     if class_names is None:
         class_names = getattr(getattr(getattr(model, "_trainer", None), "datamodule", None), "class_names", None)
     with as_validated(model):
         scorer = _Scores(copy.deepcopy(model)).cpu().eval().requires_grad_(False)
     example = example_input.detach().cpu()[[0, -1]]  # the exporter would take a batch of one to be fixed
     if class_names is not None and len(class_names) != (count := scorer(example).shape[1]):
-        raise ValueError(f"There are {len(class_names)} `class_names`, but the model gives {count} scores.")
+        raise UsageError(f"There are {len(class_names)} `class_names`, but the model gives {count} scores.")
     file = _exported(scorer, example)
     if not _pack_weights(file.graph):
-        warnings.warn("The model has no binary or ternary weights, so the file is an ordinary one.", stacklevel=2)
+        warn("The model has no binary or ternary weights, so the file is an ordinary one.")
     described = {**(metadata or {}), **({} if class_names is None else {"class_names": [str(x) for x in class_names]})}
     for key, value in described.items():
         file.metadata_props.add(key=key, value=json.dumps(value))
@@ -101,7 +101,7 @@ def _exported(model: nn.Module, example: Tensor) -> "onnx.ModelProto":
     graph = (file := program.model_proto).graph
     for ends in (graph.input, graph.output):
         if not (batch := ends[0].type.tensor_type.shape.dim[0]).dim_param:
-            raise ValueError(
+            raise UsageError(
                 "The model's code fixes the batch size. Let it use `x.shape[0]`, not `len(x)` or a number."
             )
         batch.dim_param = "batch"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.binary.progress import FollowsProgress
 
 
@@ -60,9 +61,9 @@ class _FunctionQuantizer(Quantizer):
 def as_quantizer(rule: Quantizer | Callable[[Tensor], Tensor]) -> Quantizer:
     """A Quantizer as it is, and a function of the weights as one."""
     if isinstance(rule, type):
-        raise TypeError(f"`quantizer` is the class {rule.__name__}. Pass an instance: `{rule.__name__}()`.")
+        raise WrongTypeError(f"`quantizer` is the class {rule.__name__}. Pass an instance: `{rule.__name__}()`.")
     if not callable(rule):
-        raise TypeError(f"`quantizer` must be a Quantizer or a function of the weights, got {rule!r}.")
+        raise WrongTypeError(f"`quantizer` must be a Quantizer or a function of the weights, got {rule!r}.")
     return rule if isinstance(rule, Quantizer) else _FunctionQuantizer(rule)
 
 
@@ -80,7 +81,7 @@ def straight_through(value: Tensor, x: Tensor, slope: Tensor | float = 1) -> Ten
     [1.0, 0.0]
     """
     if value.shape != x.shape:
-        raise ValueError(f"`value` has shape {tuple(value.shape)}, but `x` has {tuple(x.shape)}. They must agree.")
+        raise UsageError(f"`value` has shape {tuple(value.shape)}, but `x` has {tuple(x.shape)}. They must agree.")
     value = value.detach() if value.is_floating_point() else value.to(x.dtype)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return value

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_utils._common.arguments import real_number
 from lightning_utils._common.devices import is_on_cpu
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.quantizers.base import (
     Quantizer,
     centred_and_deviation,
@@ -36,7 +37,7 @@ class IRNetQuantizer(Quantizer):
         super().__init__()
         self.t_min, self.t_max = real_number("t_min", t_min), real_number("t_max", t_max)
         if not 0 < t_min <= t_max:
-            raise ValueError(f"`t_min` must be above 0 and at most `t_max`, got {t_min} and {t_max}.")
+            raise UsageError(f"`t_min` must be above 0 and at most `t_max`, got {t_min} and {t_max}.")
 
     def forward(self, weight: Tensor) -> Tensor:
         centred, deviation = centred_and_deviation(weight)

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.quantizers.base import Quantizer, filter_mean
 
 GradientRule = Literal["normalized", "xnor", "xnor_sgd", "ste"]
@@ -31,7 +32,7 @@ class XNORQuantizer(Quantizer):
     ) -> None:
         super().__init__()
         if gradient not in get_args(GradientRule):
-            raise ValueError(f"`gradient` must be one of {get_args(GradientRule)}, got {gradient!r}.")
+            raise UsageError(f"`gradient` must be one of {get_args(GradientRule)}, got {gradient!r}.")
         self.scale, self.mean_center, self.clamp = bool(scale), bool(mean_center), bool(clamp)
         self.gradient = str(gradient)
 

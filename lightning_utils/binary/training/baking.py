@@ -1,7 +1,6 @@
 """Put quantized values in the place of real weights, in the model or in a state dict."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_utils._common.errors import warn
 from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.training.distributed import is_sharded, placed_like, whole, write
 from lightning_utils.binary.training.record import Record, fingerprint
@@ -92,10 +92,9 @@ def _find_renamed(
         alike = [key for key, value in unknown.items() if value.shape == weight.parameter.shape]
         found[weight] = [key for key in alike if torch.equal(unknown[key], weight.parameter.to(unknown[key]))]
         if alike and not found[weight] and weight.quantizing:
-            warnings.warn(
+            warn(
                 f"The state dict lacks the key {weight.keys[:1]}. If it has those weights under another name, they are "
-                "saved as real ones, and will not score what was validated. Rename them after saving.",
-                stacklevel=2,
+                "saved as real ones, and will not score what was validated. Rename them after saving."
             )
     return found
 

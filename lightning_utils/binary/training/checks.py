@@ -1,12 +1,12 @@
 """Try each quantizer once before the run, to catch what would otherwise go wrong in silence."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_utils._common.errors import warn
 from lightning_utils.binary.layout import weight_of
 from lightning_utils.binary.levels import snap
 from lightning_utils.binary.training.optimizers import parameters_of
@@ -28,10 +28,9 @@ def check_evaluation(weights: Sequence[QuantizedWeight]) -> None:
     for weight in weights:
         weight.misses_levels = misses_levels
     if random:
-        warnings.warn(
+        warn(
             f"The quantizer {random[0].template} gives other weights at each call in eval mode, so no file can hold "
-            "what was validated. Draw random numbers only `if self.training`.",
-            stacklevel=2,
+            "what was validated. Draw random numbers only `if self.training`."
         )
 
 
@@ -39,11 +38,10 @@ def check_gradients(weights: Sequence[QuantizedWeight]) -> set[str]:
     """Warn of the layers whose quantizer lets no gradient through, and return their names."""
     blocked = [weight for weight in weights if not _passes_gradient(weight)]
     if blocked:
-        warnings.warn(
+        warn(
             f"The quantizer {blocked[0].template} lets no gradient through to the levels of "
             f"{', '.join(weight.name for weight in blocked)}, which would never change: the slope of `sign` and "
-            "`round` is 0. Return `straight_through(levels, weight)`, from lightning_utils.binary.",
-            stacklevel=2,
+            "`round` is 0. Return `straight_through(levels, weight)`, from lightning_utils.binary."
         )
     return {weight.name for weight in blocked}
 
@@ -57,10 +55,9 @@ def check_groups(
         if grouped := parameters_of(optimizer, "binary"):
             wrong = (selected & parameters_of(optimizer)) ^ grouped
             if differing := [name for layer, name in names.items() if weight_of(layer) in wrong]:
-                warnings.warn(
+                warn(
                     f"The optimizer's binary group and the selected layers differ in {', '.join(differing)}. "
-                    "Choose the layers with `layers`, and call `binary_parameter_groups` with no other choice.",
-                    stacklevel=2,
+                    "Choose the layers with `layers`, and call `binary_parameter_groups` with no other choice."
                 )
 
 

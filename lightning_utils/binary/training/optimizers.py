@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.optim import Adagrad, Optimizer
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.binary.training.overrides import Method, State, override
 from lightning_utils.binary.training.weight import QuantizedWeight
@@ -104,13 +105,13 @@ _BY_OPTIMIZER: WeakKeyDictionary[Optimizer, _QuantizerParameters] = WeakKeyDicti
 def _group_for(weight: QuantizedWeight, optimizer: Optimizer) -> State:
     """A group that exists, since a scheduler knows of no later one: the weight's own, unless that is the binary one."""
     if is_sharded(weight.parameter) or hasattr(optimizer, "consolidate_state_dict"):
-        raise ValueError(
+        raise UsageError(
             f"The quantizer {weight.template} has parameters of its own, which cannot be trained under FSDP2 or "
             "ZeroRedundancyOptimizer. Use DDP with a plain optimizer, or a quantizer without parameters."
         )
     real_groups = [group for group in optimizer.param_groups if not group.get("binary")]
     if not real_groups:
-        raise ValueError(
+        raise UsageError(
             f"The quantizer {weight.template} has parameters of its own, but the optimizer of {weight.name!r} has "
             "only a binary group. Give it the other group of `binary_parameter_groups` too."
         )

@@ -1,6 +1,5 @@
 """What a low-bit run is asked to do."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
@@ -9,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_utils._common.arguments import real_number
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.progress import UNKNOWN_LENGTH
 from lightning_utils.binary.quantizers import Quantizer, XNORQuantizer
@@ -29,7 +29,7 @@ class Plan:
     def of(cls, selection: Selection, quantizer: Callable[[Tensor], Tensor] | None, start: float = 0.0) -> "Plan":
         """From the forms in which users give them."""
         if real_number("start", start) >= 1:
-            raise ValueError(f"`start` is the share of the run with real weights, and must be below 1, got {start}.")
+            raise UsageError(f"`start` is the share of the run with real weights, and must be below 1, got {start}.")
         return cls(selection, None if quantizer is None else as_quantizer(quantizer), float(start))
 
     def options(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Plan:
         if not self.start:
             return True
         if progress is None:
-            raise ValueError(f"`start` is a share of the run, but {UNKNOWN_LENGTH}")
+            raise UsageError(f"`start` is a share of the run, but {UNKNOWN_LENGTH}")
         return progress >= self.start or (had_started and progress > 0)
 
     def layer_names(
@@ -68,4 +68,4 @@ class Plan:
     def warn_of_changes(self, record: Record, consequence: str) -> None:
         if changed := {name: value for name, value in record.options.items() if self.options()[name] != value}:
             message = f"The checkpoint was trained with other BinarizeWeights options: {changed}. {consequence}"
-            warnings.warn(message, stacklevel=3)
+            warn(message)

@@ -1,6 +1,5 @@
 """Low-bit training of one model, in named phases."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError, WrongStateError, warn
 from lightning_utils.binary.quantizers import Quantizer
 from lightning_utils.binary.selection import Patterns, Selection
 from lightning_utils.binary.training import baking
@@ -100,7 +100,7 @@ class QuantizedTraining:
         """Let the quantizers change the real weights. Call it before each batch; it acts once for each step."""
         weights = self._attached("project")
         if not self.optimizers:
-            raise ValueError("QuantizedTraining needs the model's optimizer to train it.")
+            raise UsageError("QuantizedTraining needs the model's optimizer to train it.")
         self._warn_of_real_state_dicts()
         weights.set_started(self.plan.has_started(self.progress, weights.started))
         weights.project()
@@ -116,7 +116,9 @@ class QuantizedTraining:
     def restore(self) -> None:
         """Put the real weights back into the model."""
         if self.record is None or not self.record.belongs_to(state := self.model.state_dict()):
-            raise RuntimeError("QuantizedTraining cannot restore: the model's present weights are not what it baked.")
+            raise WrongStateError(
+                "QuantizedTraining cannot restore: the model's present weights are not what it baked."
+            )
         self.record.put_real(state)
         if self.weights is not None:
             self.weights.review()
@@ -164,7 +166,7 @@ class QuantizedTraining:
 
     def _attached(self, method: str) -> Weights:
         if self.weights is None:
-            raise RuntimeError(f"Call `{method}` inside `with QuantizedTraining(...)`, or after `attach`.")
+            raise WrongStateError(f"Call `{method}` inside `with QuantizedTraining(...)`, or after `attach`.")
         self._not_yet_called.discard(method)
         return self.weights
 
@@ -175,9 +177,11 @@ class QuantizedTraining:
         if "project" in self._not_yet_called:
             if not any(weight.called for weight in weights.all):  # FSDP2 makes a step to create the optimizer's state
                 return
-            raise RuntimeError("The optimizer has stepped without `training.project()`. Call that before each batch.")
+            raise WrongStateError(
+                "The optimizer has stepped without `training.project()`. Call that before each batch."
+            )
         if has_gradients and "synchronize" in self._not_yet_called:
-            raise RuntimeError(
+            raise WrongStateError(
                 "DDP knows nothing of the quantizer's parameters. Call `training.synchronize()` after backward."
             )
         weights.after_step(stepped, has_gradients)
@@ -191,9 +195,8 @@ class QuantizedTraining:
             return
         if any(weight.times_in_state_dict for weight in self.weights.all):
             self._has_warned = True
-            warnings.warn(
+            warn(
                 "A `state_dict()` was taken during low-bit training. It holds the real weights, so it does not score "
                 "what was validated. For that, take it inside `with binarized(model):`, copy the model itself, or "
-                "save a checkpoint.",
-                stacklevel=3,
+                "save a checkpoint."
             )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.binary.layout import Layout, weight_of
 from lightning_utils.binary.levels import count_magnitudes, find_levels, snap
 from lightning_utils.binary.quantizers import Quantizer, straight_through
@@ -76,7 +77,7 @@ class QuantizedWeight:
     def quantize(self, real: Tensor, training: bool) -> Tensor:
         """The weight for one call of a layer."""
         if is_sharded(real):
-            raise ValueError(
+            raise UsageError(
                 f"Layer {self.name!r} computes with a part of its weight, as under tensor parallelism, and a quantizer "
                 "needs all of it. Shard it with `fully_shard` alone, or exclude it."
             )
@@ -127,12 +128,12 @@ class QuantizedWeight:
 
     def _checked(self, quantized: Any, filters: Tensor) -> Tensor:
         if not isinstance(quantized, Tensor) or quantized.dtype != filters.dtype:
-            raise TypeError(
+            raise WrongTypeError(
                 f"For layer {self.name!r}, the quantizer {self.template} must return a tensor of {filters.dtype}, but "
                 f"returned {getattr(quantized, 'dtype', type(quantized).__name__)}. Cast it with `.to(weight.dtype)`."
             )
         if quantized.shape != filters.shape:
-            raise ValueError(
+            raise UsageError(
                 f"For layer {self.name!r}, the quantizer {self.template} must return the weight's shape, "
                 f"{tuple(filters.shape)}, but returned {tuple(quantized.shape)}."
             )

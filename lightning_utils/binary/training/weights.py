@@ -1,6 +1,5 @@
 """All quantized weights of one model, and which of them are quantizing now."""
 
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.binary.layout import weight_of, weighted_layers
 from lightning_utils.binary.progress import FollowsProgress
 from lightning_utils.binary.selection import check_weight, trained_networks
@@ -68,7 +68,7 @@ class Weights:
         self._first_projections: dict[QuantizedWeight, tuple[Tensor, Tensor]] = {}
         self._outside_optimizers = join_optimizers(self.all, optimizers)
         if plan.start and any(weight.is_flipped for weight in self.all):
-            raise ValueError("Bop keeps no real weights, so `start` must be 0.")
+            raise UsageError("Bop keeps no real weights, so `start` must be 0.")
         checks.check_evaluation(self.all)
         self.usage.trained |= checks.check_gradients(
             self.trained()
@@ -175,10 +175,7 @@ class Weights:
     def warn_if_never_started(self) -> None:
         """A run may stop early, or be too short to have a step after `start`."""
         if not self.started:
-            warnings.warn(
-                f"The run ended before `start={self.plan.start}`, so the model and its checkpoints are in float.",
-                stacklevel=2,
-            )
+            warn(f"The run ended before `start={self.plan.start}`, so the model and its checkpoints are in float.")
 
     def release_all(self) -> None:
         """Let the layers that are not baked compute with their real weights."""
@@ -221,11 +218,10 @@ class Weights:
             weight.is_baked = False
             self.update_quantizing()
         if names := [weight.name for weight in baked if not weight.is_flipped]:
-            warnings.warn(
+            warn(
                 f"The weights of {', '.join(names)} are already binary or low-bit, and there are no real ones for "
                 "them, so training starts from those values. To go on from the real weights, resume from a "
-                "checkpoint, or use the same callback again on the unchanged model.",
-                stacklevel=2,
+                "checkpoint, or use the same callback again on the unchanged model."
             )
 
     def after_step(self, stepped: Collection[Tensor], has_gradients: bool) -> None:
@@ -257,14 +253,13 @@ class Weights:
         self.update_quantizing()
         finding = f"These layers are in an optimizer but get no gradient: {', '.join(sorted(usage.untrained))}."
         if released & usage.flipped:
-            raise ValueError(
+            raise UsageError(
                 f"{finding} So Bop's binary group was chosen across more than the trained network. Freeze them, or "
                 "pass `layers`."
             )
         if new:
-            warnings.warn(
+            warn(
                 f"{finding} Until they do, they count as no part of the trained network, so these selected layers are "
                 f"real from the second step on: {', '.join(new)}. To settle that before the run, freeze them or pass "
-                "`layers`.",
-                stacklevel=2,
+                "`layers`."
             )

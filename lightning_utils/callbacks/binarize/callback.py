@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import UsageError, WrongStateError
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.binary import Quantizer, XNORQuantizer
 from lightning_utils.binary.layout import weighted_layers
@@ -70,7 +71,7 @@ class BinarizeWeights(Callback):
         changed: dict[str, Any] = {name: value for name, value in given.items() if value != _XNOR_DEFAULTS[name]}
         if changed and quantizer is not None:
             options = ", ".join(f"{name}={value!r}" for name, value in changed.items())
-            raise ValueError(
+            raise UsageError(
                 f"`{options}` is for the default quantizer, and `quantizer` replaces that. Leave one of them out, "
                 f"or pass `quantizer=XNORQuantizer({options})`."
             )
@@ -91,7 +92,7 @@ class BinarizeWeights(Callback):
     def bake(self, model: nn.Module) -> None:
         """Put the validated weights into the model that `restore` or `keep_real` left real."""
         if self._stage is not None:
-            raise RuntimeError("During a run, use `with binarized(model):` in the place of `bake`.")
+            raise WrongStateError("During a run, use `with binarized(model):` in the place of `bake`.")
         model = getattr(model, "_orig_mod", model)
         with training_of(model, [], self._plan, self._record_of(model, "bake")):
             pass
@@ -107,7 +108,7 @@ class BinarizeWeights(Callback):
             if self._record is not None and self._record.real
             else "it has not trained in this process (`ddp_spawn` and `ddp_notebook` train in others)"
         )
-        raise RuntimeError(
+        raise WrongStateError(
             f"BinarizeWeights cannot {action}: {cause}. A checkpoint has the real weights: "
             f"`model.load_state_dict(torch.load(path)[{KEY!r}]['real'], strict=False)`."
         )
@@ -115,7 +116,7 @@ class BinarizeWeights(Callback):
     @property
     def _running(self) -> Stage:
         if self._stage is None:
-            raise RuntimeError("BinarizeWeights has not been set up. Pass it to the Trainer before the run starts.")
+            raise WrongStateError("BinarizeWeights has not been set up. Pass it to the Trainer before the run starts.")
         return self._stage
 
     # Attaching and detaching

@@ -3,8 +3,8 @@
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, Strategy
-from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.binary import XNORQuantizer
 from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.quantizers.xnor import can_centre
@@ -16,7 +16,7 @@ from lightning_utils.binary.training.weights import Weights
 def refuse_strategy(strategy: Strategy) -> None:
     """Stop the strategies that hide the real weights from us."""
     if isinstance(strategy, FSDPStrategy | DeepSpeedStrategy):
-        raise ValueError(
+        raise UsageError(
             f"BinarizeWeights cannot work under {type(strategy).__name__}, which flattens the filters or keeps its own "
             'master weights. Use DDP (`strategy="ddp"`), or ModelParallelStrategy with `fully_shard`.'
         )
@@ -44,12 +44,12 @@ def check_training(weights: Weights, trainer: Trainer) -> None:
     """Refuse or warn of what would train otherwise than the user expects."""
     for callback in trainer.callbacks if weights.quantizer_parameters() else ():  # type: ignore[attr-defined]
         if isinstance(callback, BaseFinetuning):
-            raise ValueError(
+            raise UsageError(
                 f"{type(callback).__name__} takes only the module's own parameters in an optimizer, and the quantizer "
                 f"{weights.plan.template()} has others. Use a quantizer without parameters, or unfreeze by hand."
             )
         if isinstance(callback, StochasticWeightAveraging):
-            rank_zero_warn(
+            warn(
                 "StochasticWeightAveraging does not average the quantizer's own parameters, which keep their last "
                 "values. WeightAveraging averages them too."
             )
@@ -59,21 +59,21 @@ def check_evaluation(weights: Weights) -> None:
     """Warn where a score would not be what the user takes it for."""
     record, is_default = weights.record, weights.plan.selection.layers is None
     if not weights.started:
-        rank_zero_warn("These weights are from before BinarizeWeights' `start`, so they are scored in float.")
+        warn("These weights are from before BinarizeWeights' `start`, so they are scored in float.")
     if record is None and is_default and weights.quantizing():
         if any(weight.is_baked for weight in weights.all):
-            rank_zero_warn(
+            warn(
                 f"Part of the model is quantized already, so all of it is scored as it is, with real weights in "
                 f"{_names(weights.quantizing())}. To quantize those too, name them in `layers`."
             )
             weights.release_all()
         elif len(found := trained_networks(weights.model, [])) > 1:
-            rank_zero_warn(
+            warn(
                 f"The module holds several networks ({', '.join(found)}), and no optimizer tells which of them were "
                 "trained, so all are quantized. Pass `ckpt_path`, or choose with `layers`."
             )
     if not (record and record.quantizers) and any(weight.quantizer.state_dict() for weight in weights.quantizing()):
-        rank_zero_warn(
+        warn(
             f"The quantizer {weights.plan.template()} has its starting parameters, not those that were trained with "
             "these real weights. To score what was validated, pass `ckpt_path`."
         )

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
+from lightning_utils._common.errors import warn
 from lightning_utils.binary.layout import weight_of, weighted_layers
 from lightning_utils.binary.networks import Layers, last_layers, parts
 from lightning_utils.binary.selection import trained_networks, usable_layers
@@ -139,4 +139,4 @@ class Watch:
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            rank_zero_warn(message)
+            warn(message)

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import ExistingFileError, UsageError
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils._lightning import loop as _loop
 from lightning_utils.callbacks.checkpoint.files import Files
@@ -75,19 +76,19 @@ class TemplateCheckpoint(Writer):
         verbose: bool = False,
     ) -> None:
         if unit not in ("step", "epoch"):
-            raise ValueError(f'`unit` must be "step" or "epoch", got {unit!r}.')
+            raise UsageError(f'`unit` must be "step" or "epoch", got {unit!r}.')
         if unit == "epoch" and (every_n_train_steps or train_time_interval is not None):
-            raise ValueError(
+            raise UsageError(
                 'With `unit="epoch"`, a step or time trigger would give several files one name. '
                 'Use `every_n_epochs`, or `unit="step"`.'
             )
         if keep_last is not None and (monitor is not None or save_top_k != -1):
-            raise ValueError(
+            raise UsageError(
                 "`keep_last` would delete files that `monitor` and `save_top_k` keep. Use `save_last=True` "
                 "beside those, or a second TemplateCheckpoint with another template."
             )
         if monitor is not None and save_last == "link":
-            raise ValueError('With `monitor`, `save_last="link"` would not be the newest state. Use `save_last=True`.')
+            raise UsageError('With `monitor`, `save_last="link"` would not be the newest state. Use `save_last=True`.')
         if monitor is None and save_top_k == 1:
             keep_last, save_top_k = 1, -1
         self.files = Files(template)
@@ -152,9 +153,9 @@ class TemplateCheckpoint(Writer):
         self._training, self._due, self._resumed_triggers = False, Due(), None
         ours = _template_checkpoints(trainer)
         if sum(other.files.template == self.files.template for other in ours) > 1:
-            raise ValueError(f"Two callbacks write to {self.files.template}. Give each its own template.")
+            raise UsageError(f"Two callbacks write to {self.files.template}. Give each its own template.")
         if self.save_last == "link" and local_path(self.files.folder) is None:
-            raise ValueError('`save_last="link"` needs a local folder. Use `save_last=True`.')
+            raise UsageError('`save_last="link"` needs a local folder. Use `save_last=True`.')
         if is_default(trainer.strategy.checkpoint_io):
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         self._job = Job(trainer, ours, self._asked_for_last) if self is ours[0] else ours[0]._job
@@ -179,7 +180,7 @@ class TemplateCheckpoint(Writer):
             return
         self._superseded = on_rank_zero(trainer, lambda: self._files_ahead(trainer))
         if self._superseded and not self.overwrite:
-            raise FileExistsError(
+            raise ExistingFileError(
                 f"This run starts at step {trainer.global_step}, but {self._superseded[-1]} is further on. Pass "
                 '`ckpt_path="last"` to resume, `overwrite=True` to replace the later files, or another template.'
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch.plugins.io import CheckpointIO
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils._lightning.loop import steps_and_batches
 from lightning_utils.callbacks.checkpoint.io import exists, is_default, is_intact, plain_values
 from lightning_utils.callbacks.checkpoint.position import KEY, POSITION
@@ -78,7 +79,7 @@ def newest_state(reader: Reader, templates: Sequence[Files], others: Sequence[st
                 if earlier
                 else "There is no earlier one: move it away to start afresh."
             )
-            raise ValueError(f"The newest checkpoint, {path}, is damaged. {remedy}")
+            raise UsageError(f"The newest checkpoint, {path}, is damaged. {remedy}")
     foreign = [path for path in (*others, requeued) if path and exists(path) and not reader.is_damaged(path)]
     if len(ours) == 1 and not foreign:
         return next(iter(ours))

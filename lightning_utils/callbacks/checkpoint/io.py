@@ -11,8 +11,8 @@ import fsspec
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
-from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.checkpoints.atomic import atomic_write, when_free
 from lightning_utils.checkpoints.path import local_path, state_file
 from lightning_utils.checkpoints.reading import is_intact_archive
@@ -33,7 +33,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         try:
             when_free(partial(super().remove_checkpoint, path))
         except PermissionError as error:
-            rank_zero_warn(f"{path} is no longer needed, but stays: {error.strerror}. It may be open elsewhere.")
+            warn(f"{path} is no longer needed, but stays: {error.strerror}. It may be open elsewhere.")
 
 
 def is_default(plugin: CheckpointIO) -> bool:
@@ -86,7 +86,7 @@ def plain_values(path: str) -> dict[str, Any]:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             return _PlainValues(io.BytesIO(archive.read(name))).load()
     except zipfile.BadZipFile as error:
-        raise ValueError(f"{path} is damaged, or was not written by `torch.save`. Move it away.") from error
+        raise UsageError(f"{path} is damaged, or was not written by `torch.save`. Move it away.") from error
 
 
 def on_rank_zero(trainer: Trainer, look: Callable[[], Any]) -> Any:

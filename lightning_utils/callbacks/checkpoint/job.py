@@ -9,8 +9,9 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, Timer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_utils._common.errors import MissingFileError, warn
 from lightning_utils._lightning import loop as _loop
 from lightning_utils._lightning.loop import Point
 from lightning_utils.callbacks.checkpoint import exactness
@@ -68,7 +69,7 @@ class Job:
         others, requeued = last_files_of_other_callbacks(trainer), _loop.requeue_file(trainer)
         newest = on_rank_zero(trainer, lambda: newest_state(self.reader, templates, others, requeued))
         if newest is None and not fitting and len(self.writers) == len(trainer.checkpoint_callbacks):
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f'`ckpt_path="last"` found no file that matches {templates[0].template}. '
                 "Run `fit` first, or correct the template."
             )
@@ -78,7 +79,7 @@ class Job:
         position = POSITION.read(checkpoint[KEY]) if KEY in checkpoint else {"point": None}
         fitting, seeds = self.trainer.state.fn == "fit", (self.seed, position.get("seed"))
         if (fitting or self.wants_last) and None not in seeds and seeds[0] != seeds[1]:
-            rank_zero_warn(
+            warn(
                 f"This run has the seed {seeds[0]}, but {self.trainer.ckpt_path} is from a run with the seed "
                 f"{seeds[1]}. The random numbers and the results are that run's. Give each seed its own template."
             )
@@ -107,7 +108,7 @@ class Job:
         if position is None:
             return
         if reasons := list(exactness.reasons(trainer, position)):
-            rank_zero_warn(f"Resuming from {trainer.ckpt_path} may not be exact: {'; '.join(reasons)}.")
+            warn(f"Resuming from {trainer.ckpt_path} may not be exact: {'; '.join(reasons)}.")
         if position["point"] is None:
             return
         for callback in trainer.callbacks:  # type: ignore[attr-defined]

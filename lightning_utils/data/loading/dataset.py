@@ -1,6 +1,5 @@
 """One split of a dataset, image by image or a batch at a time."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from torchvision.transforms import functional
 
 from lightning_utils._common.batches import CropBatch
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils.data.pixels import NOISY_UNIT_RANGE, Statistics, normalize_, to_bytes, to_float
 from lightning_utils.data.sources.store import Store
 from lightning_utils.data.transforms.inspection import find_normalization
@@ -50,7 +50,7 @@ class ImageSplit(Dataset):
     def targets(self, labels: Any) -> None:
         labels = torch.as_tensor(labels)
         if labels.shape != self.labels.shape or labels.is_floating_point():
-            raise ValueError(
+            raise UsageError(
                 f"`targets` needs an integer for each of the {len(self)} images, got {labels.dtype} of shape "
                 f"{tuple(labels.shape)}. To choose images, pass `train_indices`."
             )
@@ -92,7 +92,7 @@ class ImageSplit(Dataset):
         if isinstance(image, Image.Image):
             return functional.to_tensor(image).float()
         if not isinstance(image, Tensor):
-            raise TypeError(f"A transform must return a tensor or a PIL image, got {type(image).__name__}.")
+            raise WrongTypeError(f"A transform must return a tensor or a PIL image, got {type(image).__name__}.")
         return to_float(image.as_subclass(Tensor))
 
     def _finished(self, images: Tensor) -> Tensor:
@@ -107,10 +107,9 @@ class ImageSplit(Dataset):
             return images
         low, high = NOISY_UNIT_RANGE
         if self.transform is not None and images.numel() and (images.amin() < low or images.amax() > high):
-            warnings.warn(
+            warn(
                 "`normalize=True` expects images in [0, 1], but your transform leaves that range. "
-                "If it normalizes them itself, they are now normalized twice: pass `normalize=False`.",
-                stacklevel=2,
+                "If it normalizes them itself, they are now normalized twice: pass `normalize=False`."
             )
         return normalize_(images, self.normalization)
 

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils._lightning.loop import batches_done, set_batches_done
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit, already_batched
@@ -111,7 +112,7 @@ class Loaders:
         kind = RankEpochSampler if ranks else EpochSampler
         sampler = kind(images, shuffle=shuffle, drop_last=drop_last, seed=seed, **ranks)
         if drop_last and len(sampler) < self.batch_size:
-            raise ValueError(
+            raise UsageError(
                 f"`drop_last=True` leaves no batch of {self.batch_size} among {len(sampler)} images. "
                 "Lower `batch_size`."
             )
@@ -135,7 +136,7 @@ class Loaders:
     def _batched(self, split: ImageSplit) -> BatchedSplit:
         device = torch.device("cpu" if self.device == "auto" else self.device)
         if split.needs_cpu and device.type != "cpu":
-            raise ValueError(f"Per-image transforms run on the CPU, so `device={self.device!r}` cannot work.")
+            raise UsageError(f"Per-image transforms run on the CPU, so `device={self.device!r}` cannot work.")
         if self.device == "auto" and self.trainer is not None and not split.needs_cpu:
             root = self.trainer.strategy.root_device
             if root.type == "cuda" and split.store.images.nbytes < torch.cuda.mem_get_info(root)[0] / 10:

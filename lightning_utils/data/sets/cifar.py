@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lightning_utils._common.errors import MissingFileError, UsageError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sets.cifar_pickle import read_pickle
@@ -156,13 +157,13 @@ class _CIFARDataModule(FileDataModule):
             parts = name.lower().split("/")
             if split := next((part for part in parts[:-2] if part in found), None):
                 if (label := self._format.folder_label(parts[-2])) is None:
-                    raise ValueError(
+                    raise UsageError(
                         f"The folder of {files.where(name)} is named after no {self.facts.name} class. "
                         "Use the official names or the labels, or ImageFolderDataModule."
                     )
                 found[split].append((label, name))
         if not all(found.values()):
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{files.root} holds neither {self.facts.name}'s batches ({', '.join(self._format.batches)}) "
                 "nor images in train/<class>/ and test/<class>/."
             )
@@ -170,7 +171,7 @@ class _CIFARDataModule(FileDataModule):
         labels = [label for label, _ in samples]
         if {name.split("/")[-2] for _, name in samples} == set(map(str, range(len(SUPERCLASSES)))):
             if self._label_key != "coarse_labels":
-                raise ValueError(f"The folders 0 to 19 in {files.root} are superclasses. Pass `coarse=True`.")
+                raise UsageError(f"The folders 0 to 19 in {files.root} are superclasses. Pass `coarse=True`.")
         elif self._label_key == "coarse_labels":
             labels = [COARSE_LABEL[self._format.folder_names[label]] for label in labels]
         names, count = [name for _, name in samples], len(found["train"])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.sources.files import damaged
 
 
@@ -25,7 +26,7 @@ class _Recorded:
         _, shape, dtype, fortran, data = self.state
         numbers = np.dtype(_text(dtype.state[1]) + _text(dtype.args[0]))
         if numbers.kind not in "iu":
-            raise ValueError(f"it holds an array of {numbers}, not of integers")
+            raise UsageError(f"it holds an array of {numbers}, not of integers")
         return np.frombuffer(data, numbers).reshape(shape, order="F" if fortran else "C")
 
 
@@ -50,7 +51,7 @@ def read_pickle(data: bytes, where: str) -> dict[str, Any]:
         # This pass fails on a length beyond the file's end, for which the unpickler would allocate first.
         for opcode, argument, _ in pickletools.genops(data):
             if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
-                raise ValueError(f"it claims {argument} objects")
+                raise UsageError(f"it claims {argument} objects")
         batch = _Unpickler(io.BytesIO(data), encoding="bytes").load()
         return {_text(key): value.array() if isinstance(value, _Recorded) else value for key, value in batch.items()}
     except Exception as error:  # a damaged pickle raises errors of every kind

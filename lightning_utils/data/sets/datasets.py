@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 from typing import Any
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.options import GivenClassNames
 from lightning_utils.data.sets.photos import PhotoDataModule
@@ -44,7 +45,7 @@ class DatasetDataModule(PhotoDataModule):
     def __post_init__(self) -> None:
         self._given_names: list[str] | None
         if self.train is None and self.val is None and self.test is None:
-            raise ValueError("DatasetDataModule needs a dataset: pass `train`, or `test`.")
+            raise UsageError("DatasetDataModule needs a dataset: pass `train`, or `test`.")
         super().__post_init__()
 
     def read(self) -> Contents:

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import MissingFileError, UsageError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sources.contents import Contents, Samples
@@ -68,7 +69,7 @@ class ETH80DataModule(FileDataModule):
     def __post_init__(self) -> None:
         self.image_size = whole_number("image_size", self.image_size)
         if self.split_by not in ("object", "image"):
-            raise ValueError(f'`split_by` must be "object" or "image", got {self.split_by!r}.')
+            raise UsageError(f'`split_by` must be "object" or "image", got {self.split_by!r}.')
         super().__post_init__()
 
     @property
@@ -83,12 +84,12 @@ class ETH80DataModule(FileDataModule):
         found: dict[tuple[int, int, str], str] = {}
         for name in sorted(files.sizes):
             if (view := _view(name)) and files.sizes[found.setdefault(view, name)] != files.sizes[name]:
-                raise ValueError(
+                raise UsageError(
                     f"{files.where(found[view])} and {files.where(name)} are the same view, but differ. "
                     "Point `data_dir` at one copy of ETH-80."
                 )
         if not found:
-            raise FileNotFoundError(f"{files.root} holds no ETH-80 view with a name like apple1-000-000.png.")
+            raise MissingFileError(f"{files.root} holds no ETH-80 view with a name like apple1-000-000.png.")
         views = sorted(found)
         labels, objects = np.array([view[:2] for view in views]).T
         objects = objects * len(CLASSES) + labels if self.split_by == "object" else None

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_warn
-
+from lightning_utils._common.errors import MissingFileError, WrongTypeError, warn
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.sets.photos import PhotoDataModule, Size
 from lightning_utils.data.sources.archives import Archive
@@ -33,17 +32,17 @@ class ImageFolderDataModule(PhotoDataModule):
     @property
     def facts(self) -> Facts:
         if self.image_size is None:
-            raise TypeError("`image_size` must be a whole number, or a height and a width, got None.")
+            raise WrongTypeError("`image_size` must be a whole number, or a height and a width, got None.")
         return self._photo_facts("image folder", channels=3)
 
     def read(self) -> Contents:
         root = self._cache.data_dir
         if not root.exists():
-            raise FileNotFoundError(f"{root} does not exist, and so holds no class folders. Correct `data_dir`.")
+            raise MissingFileError(f"{root} does not exist, and so holds no class folders. Correct `data_dir`.")
         files = Archive(root) if root.is_file() else Folder(root, without=self._cache.folder)
         layout = Layout(files, use_val=self.val_split == "folder")
         for notice in layout.notices:
-            rank_zero_warn(notice)
+            warn(notice)
         splits: dict[str, Any] = {
             split: Samples(
                 [name for names in classes.values() for name in names], [key for key in classes for _ in classes[key]]

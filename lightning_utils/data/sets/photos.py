@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from PIL import ImageColor
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.facts import Facts, height_and_width
 
@@ -39,11 +40,11 @@ class PhotoDataModule(ImageDataModule):
     def _photo_facts(self, name: str, channels: int | None) -> Facts:
         size, kept = _size("image_size", self.image_size), _size("cache_size", self.cache_size)
         if kept is not None and (size is None or kept[0] < size[0] or kept[1] < size[1]):
-            raise ValueError(
+            raise UsageError(
                 f"`cache_size={self.cache_size}` needs an `image_size` that fits into it, got {self.image_size}."
             )
         if self.bits is not None and whole_number("bits", self.bits) > 16:
-            raise ValueError(f"`bits` must be from 1 to 16, got {self.bits}.")
+            raise UsageError(f"`bits` must be from 1 to 16, got {self.bits}.")
         return Facts(
             name,
             channels=1 if self.grayscale else channels,
@@ -58,7 +59,7 @@ class PhotoDataModule(ImageDataModule):
 def _size(option: str, size: Size | None) -> tuple[int, int] | None:
     if isinstance(size, Sequence) and not isinstance(size, str):
         if len(size) != 2:
-            raise ValueError(f"`{option}` must be one number, or a height and a width, got {size}.")
+            raise UsageError(f"`{option}` must be one number, or a height and a width, got {size}.")
         return whole_number(option, size[0]), whole_number(option, size[1])
     return None if size is None else height_and_width(whole_number(option, size))
 
@@ -72,5 +73,5 @@ def _colour(colour: str | Sequence[int] | None) -> tuple[int, int, int] | None:
     except (TypeError, IndexError, ValueError):
         red = green = blue = 256
     if max(red, green, blue) > 255:
-        raise ValueError(f'`background` must be a colour such as "white" or (255, 255, 255), got {colour!r}.')
+        raise UsageError(f'`background` must be a colour such as "white" or (255, 255, 255), got {colour!r}.')
     return red, green, blue

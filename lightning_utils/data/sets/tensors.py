@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.options import GivenClassNames
@@ -56,16 +57,16 @@ class TensorDataModule(ImageDataModule):
         train, val, test = (self._samples(prefix) for prefix in ("", "val_", "test_"))
         for name, other in (("images", train), ("test_images", test)):
             if val is not None and other is not None and np.shares_memory(val.images, other.images):
-                raise ValueError(f"`val_images` and `{name}` overlap in memory. Keep each image in one split.")
+                raise UsageError(f"`val_images` and `{name}` overlap in memory. Keep each image in one split.")
         return Contents(train=train, val=val, test=test, class_names=self._given_names)
 
     def _samples(self, prefix: str) -> Samples | None:
         images, labels = getattr(self, f"{prefix}images"), getattr(self, f"{prefix}labels")
         if (images is None) != (labels is None):
-            raise ValueError(f"Pass both `{prefix}images` and `{prefix}labels`, or neither.")
+            raise UsageError(f"Pass both `{prefix}images` and `{prefix}labels`, or neither.")
         if images is None:
             return None
         images = images.detach().cpu() if isinstance(images, Tensor) else np.asarray(images)
         if images.ndim and len(images) != len(labels):
-            raise ValueError(f"There are {len(images)} `{prefix}images` but {len(labels)} `{prefix}labels`.")
+            raise UsageError(f"There are {len(images)} `{prefix}images` but {len(labels)} `{prefix}labels`.")
         return Samples(images, labels)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_utils._common.errors import MissingFileError, UsageError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sources.contents import Contents, Samples
@@ -29,7 +30,7 @@ def _val_classes(files: Files, flat: list[tuple[str, str]]) -> list[tuple[str, s
     }
     for stem, name in flat:
         if stem not in annotations:
-            raise ValueError(
+            raise UsageError(
                 f"{files.where(name)} has no label: it is in no class folder, and val_annotations.txt is "
                 "missing or does not list it. Restore that file from the archive."
             )
@@ -88,12 +89,12 @@ class TinyImageNetDataModule(FileDataModule):
                 elif split.lower() == "val":
                     flat.append((stem, name))
                 else:
-                    raise ValueError(f"{files.where(name)} is in no class folder. Move it into one, or away.")
+                    raise UsageError(f"{files.where(name)} is in no class folder. Move it into one, or away.")
         # A reorganised copy often keeps the unsorted images and their annotations too. The class folders then win.
         sorted_already = {stem for _, stem, _ in val}
         val += _val_classes(files, [(stem, name) for stem, name in flat if stem not in sorted_already])
         if not train or not val:
-            raise FileNotFoundError(f"{files.root} lacks Tiny ImageNet's images in train/<wnid>/ or in val/.")
+            raise MissingFileError(f"{files.root} lacks Tiny ImageNet's images in train/<wnid>/ or in val/.")
 
         label_of = {wnid: label for label, wnid in enumerate(sorted({wnid for wnid, _, _ in train}))}
         for wnid, _, name in val:

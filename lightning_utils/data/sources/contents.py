@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.sources.files import Files, damaged
 from lightning_utils.data.sources.store import Index
 
@@ -33,7 +34,7 @@ class Samples:
     def __post_init__(self) -> None:
         for name, values in (("labels", self.labels), ("objects", self.objects)):
             if values is not None and len(values) != len(self.images):
-                raise ValueError(f"There are {len(self.images)} images but {len(values)} {name}.")
+                raise UsageError(f"There are {len(self.images)} images but {len(values)} {name}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +63,14 @@ class Contents:
 def parts_of(contents: Contents) -> list[tuple[str, Any]]:
     """Each `Samples` or dataset in turn, with the name of its split."""
     if not isinstance(contents, Contents):
-        raise TypeError(f"A dataset's reader must return `Contents(train=...)`, got {type(contents).__name__}.")
+        raise WrongTypeError(f"A dataset's reader must return `Contents(train=...)`, got {type(contents).__name__}.")
     parts = []
     for split in ("train", "val", "test"):
         given = getattr(contents, split)
         are_several = isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], Samples)
         parts += [(split, part) for part in (given if are_several else [given]) if part is not None]
     if not parts:
-        raise ValueError("There are no images. Give at least `train` or `test`.")
+        raise UsageError("There are no images. Give at least `train` or `test`.")
     return parts
 
 
@@ -77,7 +78,7 @@ def index_of(parts: Sequence[tuple[str, Samples]], class_names: Sequence[str] | 
     """The Index of all `parts`, one after another, with their labels as numbers."""
     columns = [_label_column(part.labels) for _, part in parts]
     if len({column.dtype.kind == "U" for column in columns}) > 1:
-        raise ValueError("The labels of all splits must be integers, or all be names.")
+        raise UsageError("The labels of all splits must be integers, or all be names.")
     labels, names = _numbered(np.concatenate(columns), None if class_names is None else list(map(str, class_names)))
     counts = [sum(len(part.labels) for split, part in parts if split == name) for name in ("train", "val")]
     return Index(labels, counts[0], counts[1], names, list(ids), _object_numbers(parts, labels))
@@ -89,12 +90,12 @@ def _label_column(labels: Any) -> np.ndarray:
     )
     column = column[:, 0] if column.shape[1:] == (1,) else column
     if column.ndim != 1:
-        raise ValueError(f"`labels` must have one dimension, got shape {column.shape}.")
+        raise UsageError(f"`labels` must have one dimension, got shape {column.shape}.")
     if column.dtype.kind not in "OS":
         return column
     values = [label.decode() if isinstance(label, bytes) else label for label in column]
     if lacking := [row for row, label in enumerate(values) if _is_blank(label)]:
-        raise ValueError(
+        raise UsageError(
             f"{len(lacking):,} images have no label, such as number {lacking[0]}. Label them, or leave them out."
         )
     return np.array(values)
@@ -108,12 +109,12 @@ def _numbered(labels: np.ndarray, names: list[str] | None) -> tuple[np.ndarray, 
     if labels.dtype.kind == "U":
         names = names or sorted(set(labels.tolist()))
         if unknown := set(labels.tolist()) - set(names):
-            raise ValueError(f"The labels {sorted(unknown)} are not among `class_names`.")
+            raise UsageError(f"The labels {sorted(unknown)} are not among `class_names`.")
         number = {name: label for label, name in enumerate(names)}
         return np.array([number[name] for name in labels.tolist()], np.int64), names
     limit = _MOST_CLASSES if names is None else len(names)
     if len(bad := labels[~((labels >= 0) & (labels < limit) & (labels % 1 == 0))]):
-        raise ValueError(f"Labels must be whole numbers from 0 to {limit - 1}, got {bad[0]}.")
+        raise UsageError(f"Labels must be whole numbers from 0 to {limit - 1}, got {bad[0]}.")
     return labels.astype(np.int64), names or [str(label) for label in range(int(labels.max()) + 1)]
 
 
@@ -121,11 +122,11 @@ def _object_numbers(parts: Sequence[tuple[str, Samples]], labels: np.ndarray) ->
     if all(part.objects is None for _, part in parts):
         return None
     if any(part.objects is None for _, part in parts):
-        raise ValueError("Either all `Samples` of a dataset have `objects`, or none.")
+        raise UsageError("Either all `Samples` of a dataset have `objects`, or none.")
     objects = np.concatenate([part.objects for _, part in parts])
     names, first, numbers = np.unique(objects, return_index=True, return_inverse=True)
     if len(mixed := numbers[labels != labels[first][numbers]]):
-        raise ValueError(
+        raise UsageError(
             f"The object {names[mixed[0]]} has images of several classes, so it cannot be held out class by class. "
             "Leave out `objects`, and split by `val_indices` and `test_indices`."
         )

@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.facts import Facts, height_and_width
 
 MAX_PIXELS = 80_000_000  # unless the user has set Pillow's own limit
@@ -100,7 +101,7 @@ class Decoding:
         if is_wide:
             values, bits = np.asarray(image).astype(np.int64), self.bits or 16
             if values.min() < 0 or values.max() >= 2**bits:
-                raise ValueError(f"its values go from {values.min()} to {values.max()}, beyond {bits} bits (`bits`)")
+                raise UsageError(f"its values go from {values.min()} to {values.max()}, beyond {bits} bits (`bits`)")
             remarks.peak = remarks.peak if self.bits else max(remarks.peak, int(values.max()))
             narrow = Image.fromarray(
                 (values >> (bits - 8) if bits >= 8 else values * 255 // (2**bits - 1)).astype(np.uint8)
@@ -108,11 +109,11 @@ class Decoding:
             narrow.info = {"exif": image.getexif().tobytes()}
             return narrow
         if image.mode in ("I", "F"):
-            raise ValueError("its 32-bit pixels have no known range")
+            raise UsageError("its 32-bit pixels have no known range")
         if any(";16" in str(tile[3]) and "BGR" not in str(tile[3]) for tile in getattr(image, "tile", None) or ()):
             # Of 16 bits of colour, Pillow keeps the upper 8.
             if self.bits not in (None, 16):
-                raise ValueError("Pillow reads only the upper half of 16-bit colour, so `bits` cannot apply to it")
+                raise UsageError("Pillow reads only the upper half of 16-bit colour, so `bits` cannot apply to it")
             if not self.bits:
                 remarks.peak = max(remarks.peak, int(np.asarray(image.convert("RGB")).max()) * 256 + 255)
         return image
@@ -137,5 +138,5 @@ class Decoding:
         return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
-class WrongSize(ValueError):
+class WrongSize(UsageError):
     """An image has another size than the rest, and is not to be resized."""

@@ -9,6 +9,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import IO
 
+from lightning_utils._common.errors import MissingFileError, UsageError
+
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".jfif")
 MAX_FILE_BYTES = 2**31
 HIDDEN = "a name that begins with a dot counts as hidden"
@@ -39,11 +41,11 @@ def listing(folder: Path) -> list[str]:
     return sorted(name for name in os.listdir(folder) if not is_hidden(name)) if folder.is_dir() else []
 
 
-def damaged(where: object, problem: object, head: bytes = b"") -> ValueError:
+def damaged(where: object, problem: object, head: bytes = b"") -> UsageError:
     """The error for a file that cannot be used."""
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         problem = "it is a web page (HTML), which a failed download saved under this name"
-    return ValueError(f"Cannot read {where}: {problem}. Replace it with a good copy, or move it away.")
+    return UsageError(f"Cannot read {where}: {problem}. Replace it with a good copy, or move it away.")
 
 
 class Files:
@@ -94,7 +96,7 @@ class Files:
         """Each of `names` with its content, in the order that is fastest to read."""
         for name in names:
             if name not in self.sizes:
-                raise FileNotFoundError(f"There is no file {self.where(name)}.")
+                raise MissingFileError(f"There is no file {self.where(name)}.")
             if self.sizes[name] > MAX_FILE_BYTES:
                 raise damaged(self.where(name), f"it claims {self.sizes[name]:,} bytes, over the limit of 2 GiB")
         return self._contents(names)
@@ -203,7 +205,7 @@ class Listed(Files):
     def __init__(self, root: Path, names: Sequence[str]) -> None:
         super().__init__(root)
         if missing := [name for name in names if not os.path.isfile(os.path.join(root, name))]:
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{len(missing):,} of the {len(names):,} image files are not there, such as {self.where(missing[0])}. "
                 "Correct their paths, or pass the folder that they start from as `data_dir`."
             )

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torchvision.transforms.functional import center_crop, rgb_to_grayscale, to_pil_image
 from tqdm.auto import tqdm
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.pixels import to_bytes, to_float
 from lightning_utils.data.sources.arrays import as_nchw, is_array
@@ -71,13 +72,15 @@ def _pixels(image: Any, name: str, facts: Facts, remarks: Remarks) -> Tensor:
             return _resized_floats(to_float(pixels), dims)
         image = to_pil_image(pixels)
     if not isinstance(image, Image.Image):
-        raise TypeError(f"The image of {name} must be a PIL image, an array, a tensor or a path, got {image!r:.80}.")
+        raise WrongTypeError(
+            f"The image of {name} must be a PIL image, an array, a tensor or a path, got {image!r:.80}."
+        )
     size = image.size if facts.exif and image.getexif().get(ExifTags.Base.Orientation, 1) > 4 else image.size[::-1]
     decoding = Decoding.of(facts, 1 if image.mode in _GREY_MODES else 3, size)
     try:
         return torch.frombuffer(bytearray(decoding.pixels(image, name, remarks)), dtype=torch.uint8).view(decoding.dims)
     except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot use {name}: {error}.") from error
+        raise UsageError(f"Cannot use {name}: {error}.") from error
 
 
 def _resized_floats(pixels: Tensor, dims: tuple[int, int, int]) -> Tensor:
@@ -98,7 +101,7 @@ def _with_room_for(
         if images.shape[1:] == shape and images.dtype == dtype:
             return images
         if images.shape[2:] != shape[1:] or {images.shape[1], shape[0]} not in ({shape[0]}, {1, 3}):
-            raise ValueError(
+            raise UsageError(
                 f"Image {filled} has the shape {shape}, but those before it {tuple(images.shape[1:])}. "
                 "Pass `image_size` to give all one size."
             )

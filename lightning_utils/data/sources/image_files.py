@@ -7,6 +7,7 @@ from math import prod
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.sources.decoding import Decoding, Remarks, WrongSize, open_image, readable_formats
 from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged, is_image
@@ -83,7 +84,7 @@ def _decoded(data: bytes, where: str, decoding: Decoding, formats: list[str], re
     try:
         return decoding.pixels(open_image(io.BytesIO(data), formats), where, remarks)
     except WrongSize as error:
-        raise ValueError(
+        raise UsageError(
             f"Cannot use {where}: {error}. Replace it, or pass an `image_size` where there is one."
         ) from None
     except UnidentifiedImageError:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.sources.contents import Samples
 
 IMAGE_KEYS = (
@@ -39,14 +40,14 @@ class Items:
         if isinstance(source, Samples):
             self._rows = list(zip(source.images, source.labels, strict=True))
         elif isinstance(source, str | os.PathLike | IterableDataset | Mapping) or not hasattr(source, "__len__"):
-            raise TypeError(
+            raise WrongTypeError(
                 f"`{split}` must be one dataset that has a length and can be indexed, or a table, got "
                 f"{type(source).__name__}. For class folders use ImageFolderDataModule, and read a CSV with pandas."
             )
         else:  # a pandas table would be indexed by column
             self._rows = source.to_dict("records") if hasattr(source, "iloc") else source
         if not len(self):
-            raise ValueError(f"`{split}` is empty.")
+            raise UsageError(f"`{split}` is empty.")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -56,7 +57,9 @@ class Items:
         if isinstance(item, Mapping):
             item = [item[key] for key in self._keys(list(item))]
         if not isinstance(item, tuple | list) or len(item) < 2:
-            raise TypeError(f"The items of `{self.split}` must be `(image, label)` or a mapping, got {item!r:.80}.")
+            raise WrongTypeError(
+                f"The items of `{self.split}` must be `(image, label)` or a mapping, got {item!r:.80}."
+            )
         return item[0], item[1].tolist() if isinstance(item[1], Tensor | np.ndarray | np.generic) else item[1]
 
     def _keys(self, keys: list[Any]) -> list[Any]:
@@ -66,7 +69,7 @@ class Items:
         if len(keys) == 2 and found.count(None) == 1:  # of two columns, the unknown one is what is missing
             found[found.index(None)] = next(key for key in keys if key not in found)
         if None in found:
-            raise ValueError(
+            raise UsageError(
                 f"`{self.split}` has the columns {keys}, and it is not clear which are the image and the label. "
                 'Rename them to "image" and "label".'
             )
@@ -82,7 +85,7 @@ class Items:
         if isinstance(dataset, ConcatDataset):
             first, *others = (self._names_in(each) for each in dataset.datasets)
             if any(None not in (first, names) and names != first for names in others):
-                raise ValueError(
+                raise UsageError(
                     f"The datasets that `{self.split}` joins number different classes. Give them the same."
                 )
             return first

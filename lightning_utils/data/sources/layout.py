@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from lightning_utils._common.errors import MissingFileError, UsageError
 from lightning_utils.data.sources.files import Files
 from lightning_utils.data.sources.image_files import images_among
 
@@ -72,9 +73,7 @@ class Layout:
             top = wrapped
         self.splits, reasons = self._splits(top), {}
         if use_val and "val" not in self.splits:
-            raise FileNotFoundError(
-                f'`val_split="folder"` needs a folder `val` of class folders in {self._where(top)}.'
-            )
+            raise MissingFileError(f'`val_split="folder"` needs a folder `val` of class folders in {self._where(top)}.')
         if not use_val and "val" in self.splits:  # it then stands in for the test split, if there is none
             spare = self.splits.pop("val")
             if self.splits.setdefault("test", spare) is not spare:
@@ -93,7 +92,7 @@ class Layout:
 
     def _splits(self, top: _Folder) -> dict[str, Classes]:
         if not top.inner:
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{self._where(top)} holds no class folders. Point `data_dir` at the folder that holds two or more."
             )
         if (train := self._train_in(top)) is not None:
@@ -104,7 +103,7 @@ class Layout:
                     splits[split] = self._matched(folder, splits["train"])
             return splits
         if _are_all_splits(top):
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"{self._where(top)} has {', '.join(top.inner)}, but no class folders in `train`. Make one for each "
                 "class or, if the labels are in a table or in the files' names, use DatasetDataModule."
             )
@@ -149,7 +148,7 @@ class Layout:
 
     def _class_folders(self, folder: _Folder) -> Classes:
         if folder.images:
-            raise ValueError(
+            raise UsageError(
                 f"{self.files.where(min(folder.images))} is in no class folder. Move it into one, or away."
             )
         # Some archives hold a second copy of themselves, beside the classes.
@@ -161,12 +160,12 @@ class Layout:
         classes = self._class_folders(folder)
         # Passing over an empty class would shift the labels of those after it.
         if empty := [name for name, images in classes.items() if not images]:
-            raise FileNotFoundError(
+            raise MissingFileError(
                 f"The class folder {self._where(folder.inner[empty[0]])} holds no images that Pillow can read. "
                 "Fill it, or move it away."
             )
         if len(classes) < 2:
-            raise ValueError(
+            raise UsageError(
                 f"{self._where(folder)} holds one class, {min(classes)}. It must hold a folder for each class."
             )
         return classes
@@ -178,13 +177,11 @@ class Layout:
             if images:
                 classes.setdefault(name if name in train else spelling.get(name.lower(), name), []).extend(images)
         if unknown := sorted(classes.keys() - train.keys()):
-            raise ValueError(
+            raise UsageError(
                 f"{self._where(folder)} has the classes {unknown}, which `train` lacks. Give both the same names."
             )
         if not classes:
-            raise FileNotFoundError(
-                f"{self._where(folder)} holds no images in class folders. Fill it, or move it away."
-            )
+            raise MissingFileError(f"{self._where(folder)} holds no images in class folders. Fill it, or move it away.")
         return dict(sorted(classes.items()))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.pixels import to_float
 from lightning_utils.data.sources.arrays import as_nchw, is_array
@@ -45,7 +46,7 @@ def load(contents: Contents, facts: Facts, cache: Cache) -> tuple[Store, list[st
     columns = [list(zip(*(items[row] for row in range(len(items))), strict=True)) for items in datasets]
     index = _index(datasets, [list(labels) for _, labels in columns], names, contents.class_ids)
     if bad := [path for paths, _ in columns for path in paths if not is_path(path)]:
-        raise ValueError(
+        raise UsageError(
             f"{len(bad):,} images have {bad[0]!r:.80} in place of a path. Give them one, or leave them out."
         )
     paths = [os.fspath(path) for paths, _ in columns for path in paths]
@@ -62,7 +63,7 @@ def decode(contents: Contents, facts: Facts, files: Files) -> Decoded:
     """The images that a reader has found in `files`, for the cache. `about` has the "index" and the "notices"."""
     parts = parts_of(contents)
     if not all(isinstance(part, Samples) for _, part in parts):
-        raise TypeError("`read_files` must return `Contents` of `Samples`.")
+        raise WrongTypeError("`read_files` must return `Contents` of `Samples`.")
     index = index_of(parts, facts.class_names or contents.class_names, contents.class_ids)
     if all(len(part.images) and is_path(next(iter(part.images))) for _, part in parts):
         index.files, index.root = [os.fspath(name) for _, part in parts for name in part.images], str(files.root)
@@ -71,7 +72,7 @@ def decode(contents: Contents, facts: Facts, files: Files) -> Decoded:
     elif (arrays := _arrays(parts, facts)) is not None and all(array.dtype == torch.uint8 for array in arrays):
         decoded = Decoded((len(index.labels), *arrays[0].shape[1:]), _blocks(arrays), {"notices": []})
     else:
-        raise TypeError(
+        raise WrongTypeError(
             "`read_files` must give the images as names of files, or as arrays of integers in the size that the "
             "`Facts` state. For any others, derive from ImageDataModule and define `read`."
         )
@@ -90,7 +91,7 @@ def _arrays(parts: Sequence[tuple[str, Any]], facts: Facts) -> list[Tensor] | No
         return None
     for (split, _), shape in zip(parts, shapes, strict=True):
         if shape != shapes[0]:
-            raise ValueError(f"`{split}_images` are {shape}, but `images` are {shapes[0]}.")
+            raise UsageError(f"`{split}_images` are {shape}, but `images` are {shapes[0]}.")
     return arrays
 
 
@@ -116,7 +117,7 @@ def _index(datasets: Sequence[Items], labels: Sequence[list], given: Sequence[st
     for items, names, column in zip(datasets, own, labels, strict=True):
         if names and own[0] and names != own[0]:
             if unknown := sorted({names[label] for label in column} - set(own[0])):
-                raise ValueError(f"`{items.split}` has the classes {unknown}, which `{datasets[0].split}` lacks.")
+                raise UsageError(f"`{items.split}` has the classes {unknown}, which `{datasets[0].split}` lacks.")
             column = [own[0].index(names[label]) for label in column]
         part = items.source if isinstance(items.source, Samples) else Samples(range(len(column)), column)
         parts.append((items.split, replace(part, labels=column)))
@@ -141,5 +142,5 @@ def _refuse_shared_files(index: Index) -> None:
             raise _overlap(one, other, len(shared), min(shared))
 
 
-def _overlap(one: str, other: str, count: int, example: str) -> ValueError:
-    return ValueError(f"`{one}` and `{other}` overlap in {count:,} images, such as {example}. Keep each in one split.")
+def _overlap(one: str, other: str, count: int, example: str) -> UsageError:
+    return UsageError(f"`{one}` and `{other}` overlap in {count:,} images, such as {example}. Keep each in one split.")

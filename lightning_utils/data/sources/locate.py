@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from lightning_utils._common.errors import MissingFileError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.sources.archives import Archive, is_archive
 from lightning_utils.data.sources.files import Files, Folder, listing
@@ -15,7 +16,7 @@ _PLAIN_WORDS = (
 )
 
 
-class Incomplete(FileNotFoundError):
+class Incomplete(MissingFileError):
     """A folder holds the dataset, but not all of it."""
 
     def __init__(self, message: str, folder: Path | None = None, downloadable: tuple[str, ...] = ()) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.sources.files import MAX_FILE_BYTES, damaged
 
 _HEADER_BYTES = 128
@@ -20,13 +21,13 @@ def read_matlab(data: bytes, where: str) -> dict[str, np.ndarray]:
     order = {b"\0\1IM": "<", b"\1\0MI": ">"}.get(data[_HEADER_BYTES - 4 : _HEADER_BYTES])
     try:
         if order is None:
-            raise ValueError("it is no MATLAB file of version 5 to 7")
+            raise UsageError("it is no MATLAB file of version 5 to 7")
         variables = {}
         for kind, body in _elements(memoryview(data)[_HEADER_BYTES:], order):
             if kind == _COMPRESSED:
                 kind, body = next(_elements(_inflated(body), order), (0, body))
             if kind != _MATRIX:
-                raise ValueError(f"it is damaged: a variable has the type {kind}")
+                raise UsageError(f"it is damaged: a variable has the type {kind}")
             variables.update(_variable(body, order))
     except (ValueError, struct.error, zlib.error) as error:
         raise damaged(where, error, data[:512]) from error
@@ -40,7 +41,7 @@ def _elements(data: memoryview, order: str) -> Iterator[tuple[int, memoryview]]:
         kind, length = struct.unpack_from(f"{order}2I", data, start)
         kind, length, header = (kind & 0xFFFF, kind >> 16, 4) if kind >> 16 else (kind, length, 8)
         if start + header + length > len(data):
-            raise ValueError("it is cut short or damaged")
+            raise UsageError("it is cut short or damaged")
         yield kind, data[start + header : start + header + length]
         start += header + length if kind == _COMPRESSED else 8 * math.ceil((header + length) / 8)
 
@@ -49,7 +50,7 @@ def _inflated(body: memoryview) -> memoryview:
     stream = zlib.decompressobj()
     data = stream.decompress(body, MAX_FILE_BYTES)
     if not stream.eof:
-        raise ValueError("a variable is cut short, or over the limit of 2 GiB")
+        raise UsageError("a variable is cut short, or over the limit of 2 GiB")
     return memoryview(data)
 
 
@@ -57,16 +58,16 @@ def _variable(body: memoryview, order: str) -> dict[str, np.ndarray]:
     elements = _elements(body, order)
     flags, shape, name = (_numbers(*next(elements, (0, body)), order) for _ in range(3))
     if len(flags) != 2 or flags.dtype.kind != "u" or shape.dtype.kind != "i":
-        raise ValueError("it is damaged: a variable has no proper header")
+        raise UsageError("it is damaged: a variable has no proper header")
     if flags[0] & 0xFF not in _NUMERIC_CLASSES or flags[0] & 0x800:  # text, a structure, or complex numbers
         return {}
     values = _numbers(*next(elements, (0, body)), order)
     if min(shape, default=0) < 0 or math.prod(shape.tolist()) != len(values):
-        raise ValueError(f"its header claims the sizes {shape.tolist()}, which is not what it holds")
+        raise UsageError(f"its header claims the sizes {shape.tolist()}, which is not what it holds")
     return {name.tobytes().decode("latin1"): values.reshape(shape, order="F")}
 
 
 def _numbers(kind: int, body: memoryview, order: str) -> np.ndarray:
     if kind not in _DTYPES:
-        raise ValueError(f"it is damaged: it has numbers of the type {kind}")
+        raise UsageError(f"it is damaged: it has numbers of the type {kind}")
     return np.frombuffer(body, order + _DTYPES[kind])

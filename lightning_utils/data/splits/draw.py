@@ -13,22 +13,23 @@ import numpy as np
 import torch
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError, WrongTypeError
 
 
 def as_labels(labels: Any) -> np.ndarray:
     """`labels` as a one-dimensional array."""
     array = labels.detach().cpu().numpy() if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if array.ndim != 1:
-        raise ValueError(f"`labels` must have one dimension, got shape {array.shape}.")
+        raise UsageError(f"`labels` must have one dimension, got shape {array.shape}.")
     return array
 
 
 def check_size(name: str, size: object) -> None:
     """Raise unless `size` is a count, or a fraction between 0 and 1."""
     if isinstance(size, bool) or not isinstance(size, numbers.Real):
-        raise TypeError(f"`{name}` must be a fraction or a count, got {size!r}.")
+        raise WrongTypeError(f"`{name}` must be a fraction or a count, got {size!r}.")
     if not 0 <= float(size) <= (math.inf if isinstance(size, numbers.Integral) else 1):
-        raise ValueError(f"`{name}` must be a fraction between 0 and 1, or a whole count, got {size}.")
+        raise UsageError(f"`{name}` must be a fraction between 0 and 1, or a whole count, got {size}.")
 
 
 def as_count(size: float, total: int) -> int:
@@ -80,12 +81,12 @@ def select_indices(
     if classes is not None:
         wanted = as_labels(classes)
         if len(absent := np.setdiff1d(wanted, labels)):
-            raise ValueError(f"No sample has the class {absent.tolist()}.")
+            raise UsageError(f"No sample has the class {absent.tolist()}.")
         pool = pool[np.isin(labels, wanted)]
     if size is None:
         return pool
     if whole_number("size", size, 0) > len(pool):
-        raise ValueError(f"Cannot draw {size} samples from {len(pool)}.")
+        raise UsageError(f"Cannot draw {size} samples from {len(pool)}.")
     if not stratified or not size:
         return np.sort(np.random.RandomState(seed).permutation(pool)[:size])
 
@@ -95,7 +96,7 @@ def select_indices(
     if counts.min() < each or (counts > each).sum() < extra:
         smallest = labels[pool[members[counts.argmin()][0]]]
         most = counts.min() * len(counts) + (counts > counts.min()).sum()
-        raise ValueError(
+        raise UsageError(
             f"Cannot draw {size} samples with equal class counts: class {smallest} has only {counts.min()}. "
             f"Ask for at most {most}, or pass `stratified=False`."
         )
@@ -120,11 +121,11 @@ def split_indices(labels: Any, sizes: Sequence[float], seed: int = 42) -> list[n
         check_size("sizes", size)
     exact = np.array([size if isinstance(size, numbers.Integral) else size * len(labels) for size in sizes], float)
     if exact.sum() > len(labels) + 1e-6:
-        raise ValueError(f"`sizes` asks for {exact.sum():g} samples, but there are {len(labels)}.")
+        raise UsageError(f"`sizes` asks for {exact.sum():g} samples, but there are {len(labels)}.")
     counts = np.floor(exact + 1e-9).astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: round(exact.sum()) - counts.sum()]] += 1
     if ((counts == 0) & (exact > 0)).any():
-        raise ValueError(f"`sizes` {list(sizes)} leaves a part of these {len(labels)} samples empty.")
+        raise UsageError(f"`sizes` {list(sizes)} leaves a part of these {len(labels)} samples empty.")
 
     members, parts = _shuffled_classes(labels, seed), []
     for count in counts:
@@ -139,7 +140,7 @@ def fold_numbers(labels: np.ndarray, count: int, seed: int, objects: np.ndarray 
     units = np.arange(len(labels)) if objects is None else objects
     _, first, which = np.unique(units, return_index=True, return_inverse=True)
     if len(first) < count:
-        raise ValueError(f"there are only {len(first)} {'images' if objects is None else 'objects'} to share out.")
+        raise UsageError(f"there are only {len(first)} {'images' if objects is None else 'objects'} to share out.")
     numbers = np.empty(len(first), np.int64)
     numbers[np.concatenate(_shuffled_classes(labels[first], seed))] = np.arange(len(first)) % count
     return numbers[which]
@@ -160,7 +161,7 @@ def hold_out(
     """
     count = as_count(size, len(labels))
     if count >= len(labels):
-        raise ValueError(f"holding out {count} of {len(labels)} images leaves none to train on.")
+        raise UsageError(f"holding out {count} of {len(labels)} images leaves none to train on.")
     members = _shuffled_classes(labels, seed)
     shares = _proportional(np.array([len(indices) for indices in members]), count)
     kept, held = [], []
@@ -177,7 +178,7 @@ def hold_out(
             else:
                 share = cut = ends[max(as_count(size, len(first)), int(np.searchsorted(ends, need)))]
             if cut == len(indices):
-                raise ValueError(
+                raise UsageError(
                     f"class {labels[indices[0]]} has too few objects ({len(first)}) to hold some out and train "
                     'on the rest. Hold out less, or pass `split_by="image"`.'
                 )

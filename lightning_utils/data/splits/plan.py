@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.sources.store import Index
 from lightning_utils.data.splits.draw import as_count, as_labels, fold_numbers, hold_out, select_indices
 
@@ -26,19 +27,19 @@ def resolve_classes(classes: Sequence[int | str] | None, names: Sequence[str], i
         if not isinstance(entry, str):
             label = whole_number("classes", entry, None)
             if not 0 <= label < len(names):
-                raise ValueError(f"`classes` has the label {label}, but the labels are 0 to {len(names) - 1}.")
+                raise UsageError(f"`classes` has the label {label}, but the labels are 0 to {len(names) - 1}.")
         elif entry in ids:
             label = ids.index(entry)
         elif names.count(entry) == 1:
             label = names.index(entry)
         elif entry in names:
-            raise ValueError(f"Several classes are called {entry!r}. Give its label in `classes`.")
+            raise UsageError(f"Several classes are called {entry!r}. Give its label in `classes`.")
         else:
             close = difflib.get_close_matches(entry, names) or list(names[:10])
-            raise ValueError(f"`classes` has {entry!r}, which is no class name. Did you mean one of {close}?")
+            raise UsageError(f"`classes` has {entry!r}, which is no class name. Did you mean one of {close}?")
         labels.append(label)
     if not labels or len(set(labels)) < len(labels):
-        raise ValueError(f"`classes` must name at least one class, and each only once, got {list(classes)}.")
+        raise UsageError(f"`classes` must name at least one class, and each only once, got {list(classes)}.")
     return labels
 
 
@@ -48,7 +49,7 @@ def _blaming(option: str, value: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"`{option}={value}` cannot be met: {error}") from None
+        raise UsageError(f"`{option}={value}` cannot be met: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,7 @@ class Plan:
         for rows in splits.values():
             free = free[~np.isin(self._objects(free), self._objects(rows))]
         if len(own["train"]) and not len(self._of_chosen_classes(splits.get("train", free))):
-            raise ValueError(f"There is no training image of the classes {self.classes}.")
+            raise UsageError(f"There is no training image of the classes {self.classes}.")
 
         if "test" not in splits and self.test_split is not None:
             with _blaming("test_split", self.test_split):
@@ -101,9 +102,9 @@ class Plan:
 
     def _refuse_conflicts(self, own: Mapping[str, np.ndarray]) -> None:
         if self.val_split == "folder" and not len(own["val"]):
-            raise ValueError('`val_split="folder"` needs validation images that come with the data, but it has none.')
+            raise UsageError('`val_split="folder"` needs validation images that come with the data, but it has none.')
         if len(own["val"]) and (self.fold is not None or self.val_split not in (None, "folder")):
-            raise ValueError("The data comes with validation images, so `val_split` and `fold` cannot apply. Drop one.")
+            raise UsageError("The data comes with validation images, so `val_split` and `fold` cannot apply. Drop one.")
 
     def _objects(self, rows: np.ndarray) -> np.ndarray:
         """What each of `rows` shows. Unless the dataset knows better, each image is an object of its own."""
@@ -116,7 +117,7 @@ class Plan:
         for (one, rows), (other, other_rows) in itertools.combinations(splits.items(), 2):
             if len(shared := rows[np.isin(self._objects(rows), self._objects(other_rows))]):
                 what = "are" if self.index.objects is None else "show an object that is"
-                raise ValueError(
+                raise UsageError(
                     f"The {one} and {other} splits overlap: {len(shared):,} images {what} in both, such as number "
                     f"{shared[0]}. Keep each in one split."
                 )
@@ -143,23 +144,23 @@ class Plan:
         is_spare = self.indices["train"] is not None  # the training images are given, so all of `pool` may go
         if is_spare and (size := as_count(size, self.index.num_train)) >= len(pool):
             if is_given and size > len(pool):
-                raise ValueError(f"the indices that you gave leave only {len(pool):,} images.")
+                raise UsageError(f"the indices that you gave leave only {len(pool):,} images.")
             return pool[:0], pool
         kept, held = hold_out(
             self.index.labels[pool], size, self.seed, needed=needed, objects=self._known_objects(pool)
         )
         if not is_spare and not len(self._of_chosen_classes(pool[kept])):
-            raise ValueError("it leaves none to train on.")
+            raise UsageError("it leaves none to train on.")
         return pool[kept], pool[held]
 
 
 def _checked_indices(option: str, given: Any, count: int) -> np.ndarray:
     indices = as_labels(given) if np.ndim(given) == 1 else None
     if indices is None or (len(indices) and indices.dtype.kind not in "iu"):
-        raise TypeError(f"`{option}` must be a list of whole numbers. For a mask, pass `numpy.flatnonzero(mask)`.")
+        raise WrongTypeError(f"`{option}` must be a list of whole numbers. For a mask, pass `numpy.flatnonzero(mask)`.")
     if len(bad := indices[(indices < 0) | (indices >= count)]):
-        raise ValueError(f"`{option}` has {bad[0]}, but the images that it chooses from are 0 to {count - 1}.")
+        raise UsageError(f"`{option}` has {bad[0]}, but the images that it chooses from are 0 to {count - 1}.")
     values, counts = np.unique(indices, return_counts=True)
     if len(values) < len(indices):
-        raise ValueError(f"`{option}` has {values[counts > 1][0]} more than once.")
+        raise UsageError(f"`{option}` has {values[counts > 1][0]} more than once.")
     return indices.astype(np.int64)

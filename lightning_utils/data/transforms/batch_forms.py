@@ -16,6 +16,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.pixels import normalize_
 from lightning_utils.data.transforms import mixing, policies
 from lightning_utils.data.transforms.base import BatchTransform
@@ -141,7 +142,7 @@ def _sometimes(function: Callable[[Tensor], Tensor]) -> Callable[..., BatchTrans
 
 def _solarize(at: Place, threshold: float, p: float) -> BatchTransform:
     if at.form == "float tensor" and threshold > 1:
-        raise ValueError(f"RandomSolarize's threshold is {threshold}, but after ToTensor the pixels end at 1.")
+        raise UsageError(f"RandomSolarize's threshold is {threshold}, but after ToTensor the pixels end at 1.")
     if not 0 <= threshold <= 255:
         raise NoBatchForm("its `threshold` is no pixel value")
     return at.computing(Sometimes(colours.solarize, p, at.level(threshold)))
@@ -154,7 +155,7 @@ def _erasing(at: Place, p: float, scale: Any, ratio: Any, value: Any, inplace: b
 
 def _mixing(kind: type[mixing.Mixing], at: Place, alpha: float, num_classes: int | None, labels_getter: Any) -> Any:
     if num_classes not in (None, at.num_classes):
-        raise ValueError(f"{kind.__name__} has `num_classes={num_classes}`, but the data has {at.num_classes} classes.")
+        raise UsageError(f"{kind.__name__} has `num_classes={num_classes}`, but the data has {at.num_classes} classes.")
     return kind(alpha, at.num_classes)
 
 
@@ -176,7 +177,7 @@ def _trivial_augment(at: Place, num_magnitude_bins: int, interpolation: Any, fil
 
 def _normalize(at: Place, mean: Any, std: Any, inplace: bool) -> BatchTransform:
     if not np.all(np.array(std)):
-        raise ValueError(f"Normalize cannot divide by its `std`, {std}.")
+        raise UsageError(f"Normalize cannot divide by its `std`, {std}.")
     transform = Always(partial(normalize_, statistics=(mean, std)))
     transform.takes_uint8 = False
     return transform

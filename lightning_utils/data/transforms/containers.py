@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.pixels import to_float
 from lightning_utils.data.transforms.base import BatchTransform, uniform
 from lightning_utils.data.transforms.mixing import Mixing, soft_labels
@@ -27,12 +28,12 @@ def run(transform: BatchTransform, images: Images, labels: Tensor, generator: Ge
     """Give `transform` the images in a form that it takes, and check what it returns."""
     if isinstance(images, list):
         if any(isinstance(inner, Mixing) for inner in transform.modules()):
-            raise ValueError("Images of different sizes cannot be mixed. Crop or resize them earlier in `augment`.")
+            raise UsageError("Images of different sizes cannot be mixed. Crop or resize them earlier in `augment`.")
         results = [run(transform, image[None], labels[i : i + 1], generator) for i, image in enumerate(images)]
         return stacked([batch[0] for batch, _ in results]), torch.cat([label for _, label in results])
     result = transform(images if transform.takes_uint8 else to_float(images), labels, generator)
     if not (isinstance(result, tuple) and len(result) == 2 and _is_batch(*result, count=len(labels))):
-        raise TypeError(
+        raise WrongTypeError(
             f"{type(transform).__name__} must return `(images, labels)`, with {len(labels)} images as (N, C, H, W) "
             f"and a label for each, but it returned {_described(result)}."
         )

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Generator, Tensor
 from torchvision.transforms import functional
 
+from lightning_utils._common.errors import WrongTypeError
 from lightning_utils.data.pixels import to_bytes, to_float
 from lightning_utils.data.transforms.base import BatchTransform, integers_below
 from lightning_utils.data.transforms.containers import stacked
@@ -58,7 +59,9 @@ def from_any_form(image: object) -> tuple[Tensor, Form]:
         return torch.tensor(np.atleast_3d(image).transpose(2, 0, 1).copy()), "array"
     if isinstance(image, Tensor) and image.ndim == 3:
         return image.as_subclass(Tensor), "uint8 tensor" if image.dtype == torch.uint8 else "float tensor"
-    raise TypeError(f"A transform must return one image: a PIL image, an HWC array or a CHW tensor. Got {image!r:.80}.")
+    raise WrongTypeError(
+        f"A transform must return one image: a PIL image, an HWC array or a CHW tensor. Got {image!r:.80}."
+    )
 
 
 class PerImage(BatchTransform):

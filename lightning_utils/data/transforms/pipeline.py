@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.data.transforms.base import BatchTransform
 from lightning_utils.data.transforms.containers import Images, run
 from lightning_utils.data.transforms.per_image import PerImage
@@ -33,7 +33,7 @@ class Pipeline:
 
         translation = Translation(transforms, sample, num_classes)
         if translation.notices:
-            rank_zero_warn(
+            warn(
                 f"Not all of `augment` has a batch form: {'; '.join(translation.notices)}. That is slower, and "
                 "`num_workers` may help. A function of your own is fastest as a BatchTransform."
             )
@@ -63,7 +63,7 @@ class Pipeline:
                 batch, labels = run(step, batch, labels, next(generators))
         if isinstance(batch, list):
             sizes = sorted({tuple(image.shape) for image in batch})
-            raise ValueError(
+            raise UsageError(
                 f"`augment` leaves images of the shapes {sizes[0]} and {sizes[-1]}. End it with a crop or a resize."
             )
         return batch.contiguous(), labels

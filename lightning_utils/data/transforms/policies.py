@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.transforms.base import Parameters, PixelTransform, integers_below, uniform
 from lightning_utils.data.transforms.kernels import colours
 from lightning_utils.data.transforms.kernels.groups import Operation, by_group
@@ -86,7 +87,7 @@ class RandAugment(Policy):
     def __init__(self, turns: int, level: int, levels: int, mode: str, fill: Sequence[float] | None) -> None:
         super().__init__(levels, mode, fill)
         if not 0 <= level < levels:
-            raise ValueError(f"RandAugment's `magnitude` must be from 0 to {levels - 1}, got {level}.")
+            raise UsageError(f"RandAugment's `magnitude` must be from 0 to {levels - 1}, got {level}.")
         self.turns, self.level = turns, level
 
     def _choose(self, count: int, generator: Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.transforms.base import Parameters, PixelTransform, integers_below, uniform
 from lightning_utils.data.transforms.kernels.crops import crop, mirror_, padded_axis, shift
 from lightning_utils.data.transforms.kernels.warps import inverse_maps, resized_crop, warp
@@ -36,7 +37,7 @@ class Crop(PixelTransform):
         ):
             lacking = max(size - length - before - after, 0)
             if lacking and not self.pad_if_needed:
-                raise ValueError(
+                raise UsageError(
                     f"A crop of {self.size} does not fit into images of {tuple(shape[2:])} and their padding."
                 )
             axes.append(padded_axis(length, before + lacking, after + lacking, self.mode))

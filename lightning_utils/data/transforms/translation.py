@@ -1,7 +1,6 @@
 """Turn a user's list of transforms into batch transforms."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from lightning_utils._common.errors import WrongTypeError, warn
 from lightning_utils.data.transforms.base import BatchTransform
 from lightning_utils.data.transforms.batch_forms import BATCH_FORMS, NoBatchForm, Place
 from lightning_utils.data.transforms.containers import Chain, Choice, run
@@ -85,10 +85,9 @@ class Translation:
             before, pair = generator_states(), torch.stack([self.sample] * 2)
             self.sample = run(step, pair, torch.zeros(2, dtype=torch.long), torch.Generator())[0][0]
             if generator_states() != before:
-                warnings.warn(
+                warn(
                     f"{type(step).__name__} draws from a global generator, so its batches will change with the "
-                    "number of workers. Draw from its argument, as in `torch.rand(n, generator=generator)`.",
-                    stacklevel=2,
+                    "number of workers. Draw from its argument, as in `torch.rand(n, generator=generator)`."
                 )
         return step
 
@@ -142,7 +141,7 @@ class Translation:
             with borrowed_generators():
                 self.sample, returned = from_any_form(transform(in_form(self.sample.clone(), form)))
         except Exception as error:
-            raise TypeError(
+            raise WrongTypeError(
                 f"{name} in `augment` failed on a {form}: {error}\n"
                 "A transform before a `ToTensor()` gets a PIL image, and one after it a float tensor."
             ) from error

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from llvmlite import binding, ir
 
+from lightning_utils._common.errors import UsageError
+
 SETTING = "LIGHTNING_UTILS_KERNEL"
 _AVX2 = ("avx2", "fma", "bmi2", "popcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -49,7 +51,7 @@ def chosen() -> Machine:
     """The fastest instruction set, or the one that the environment names."""
     name = os.environ.get(SETTING) or next(iter(available()))
     if name not in available():
-        raise ValueError(f"{SETTING} is {name!r}, but this CPU runs only {list(available())}.")
+        raise UsageError(f"{SETTING} is {name!r}, but this CPU runs only {list(available())}.")
     return available()[name]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.pixels import to_float, truncated_like, white
 from lightning_utils.data.transforms.kernels.crops import crop, padded_axis, paste
 from lightning_utils.data.transforms.kernels.groups import for_each_image
@@ -26,7 +27,7 @@ def _luminance(images: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images.float()
     if images.shape[1] != 3:
-        raise ValueError(f"A change of colour needs images with one or three channels, got {images.shape[1]}.")
+        raise UsageError(f"A change of colour needs images with one or three channels, got {images.shape[1]}.")
     red, green, blue = images.float().split(1, 1)
     grey = red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
     return grey.floor_() if images.dtype == torch.uint8 else grey

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._common.devices import to_device
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.pixels import white
 
 OUTSIDE = -1  # stands for a row or a column of constant padding
@@ -16,7 +17,7 @@ OUTSIDE = -1  # stands for a row or a column of constant padding
 def colour_like(images: Tensor, colour: Sequence[float]) -> Tensor:
     """A colour with one value in [0, 1], or one for each channel, as pixels of shape `(channels, 1, 1)`."""
     if len(colour) not in (1, images.shape[1]):
-        raise ValueError(f"A fill colour has {len(colour)} values, but the images have {images.shape[1]} channels.")
+        raise UsageError(f"A fill colour has {len(colour)} values, but the images have {images.shape[1]} channels.")
     values = np.array(colour, np.float32) * white(images)
     values = values.round().astype(np.uint8) if images.dtype == torch.uint8 else values
     return to_device(values, images.device).view(-1, 1, 1)
