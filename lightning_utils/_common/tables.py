@@ -4,14 +4,14 @@ import csv
 import os
 from collections.abc import Iterable, Sequence
 
-import fsspec
+from lightning_utils._common.files import filesystem_of, open_file
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def numbered_paths(folder: str, stem: str, suffix: str = "") -> list[str]:
     """The files among stem, stem.1, stem.2, ... that exist, and then the first that does not."""
-    filesystem, paths = fsspec.core.url_to_fs(folder)[0], [os.path.join(folder, stem + suffix)]
+    filesystem, paths = filesystem_of(folder)[0], [os.path.join(folder, stem + suffix)]
     while filesystem.exists(paths[-1]):
         paths.append(os.path.join(folder, f"{stem}.{len(paths)}{suffix}"))
     return paths
@@ -19,7 +19,7 @@ def numbered_paths(folder: str, stem: str, suffix: str = "") -> list[str]:
 
 def write_table(path: str, rows: Iterable[Sequence[object]]) -> None:
     """Write a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    with fsspec.open(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with open_file(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         csv.writer(file).writerows([_cell(value) for value in row] for row in rows)
 
 

@@ -145,7 +145,7 @@ def pack_state(
         )
     described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes or {}))}
     metadata = {name: str(value) for name, value in PACKED.stamp({"format": PACKED_FORMAT, **described}).items()}
-    with atomic_write(os.path.expanduser(path)) as file:
+    with atomic_write(path) as file:
         file.write(save(tensors, {**metadata, "crc32": _checksum(tensors, metadata)}))
     return report
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import fsspec
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
@@ -17,6 +16,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.batches import class_names_of, images_and_labels, scores_over_views
 from lightning_utils._common.errors import UsageError, WrongTypeError
+from lightning_utils._common.files import open_file
 from lightning_utils._common.pictures import draw_grid, shortened
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils._common.scores import as_logits, scores_of
@@ -207,6 +207,6 @@ def _viewable(image: Tensor, statistics: Any) -> Tensor:
 def _save(figure: Any, path: str) -> None:
     import matplotlib.pyplot as plt
 
-    with fsspec.open(path, "wb") as file:
+    with open_file(path, "wb") as file:
         figure.savefig(file, format="png", dpi=120)
     plt.close(figure)

@@ -13,9 +13,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils._common.files import local_path
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.callbacks.transcript import Transcript
-from lightning_utils.checkpoints.path import local_path
 
 
 class TeeOutput(Callback):

@@ -1,27 +1,50 @@
 """Write a file whole or not at all."""
 
 import errno
+import io
 import os
 import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from lightning_utils._common.errors import UsageError
+from lightning_utils._common.files import AnyPath, filesystem_of, local_path, open_file
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 _PAUSES = (0.05, 0.2, 0.75, 2.0)  # seconds
 
 
-@contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Open a hidden sibling of `path`, which takes its place once it is complete and on disk.
+def atomic_write(path: AnyPath) -> AbstractContextManager[BinaryIO]:
+    """Open a path or a URL for writing. The file takes its place once it is complete, and a failure is an error."""
+    local = local_path(path)
+    return _uploaded(os.fspath(path)) if local is None else _renamed(Path(local))
 
-    A sibling lies on the same filesystem, where a rename is atomic; the temporary folder may not.
-    """
-    path = Path(path)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+@contextmanager
+def _uploaded(url: str) -> Iterator[BinaryIO]:
+    yield (content := io.BytesIO())
+    try:
+        with filesystem_of(url)[0].transaction, open_file(url, "wb") as file:
+            file.write(content.getbuffer())
+    except NotImplementedError as error:
+        raise UsageError(f"{url} is on a filesystem that cannot be written. Save elsewhere.") from error
+    except OSError as error:
+        error.args = (f"Could not save {url}: {error}",) if error.errno is None else error.args
+        raise
+
+
+def partial_beside(path: Path) -> Path:
+    """A hidden name for `path` until it is complete. A rename is atomic only within one filesystem."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+@contextmanager
+def _renamed(path: Path) -> Iterator[BinaryIO]:
+    partial = partial_beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "x+b") as file:

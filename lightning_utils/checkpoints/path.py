@@ -5,25 +5,26 @@ import re
 import secrets
 from pathlib import Path
 
-import fsspec
-
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import UsageError
+from lightning_utils._common.files import filesystem_of, local_path, open_file, remove
 from lightning_utils.checkpoints import folders
-
-
-def local_path(path: str | os.PathLike[str]) -> str | None:
-    """`path` on this machine's filesystem, or None if it is the URL of another."""
-    text = os.fspath(path)
-    if text.startswith(("file://", "local://")):
-        return fsspec.core.url_to_fs(text)[1]
-    return None if "://" in text else os.path.expanduser(text)
+from lightning_utils.checkpoints.atomic import atomic_write
 
 
 def state_file(path: str) -> str:
     """The file with a checkpoint's step and callback states. In a sharded checkpoint's folder it is written last."""
-    filesystem, inner = fsspec.core.url_to_fs(path)
+    filesystem, inner = filesystem_of(path)
     return f"{path}/meta.pt" if filesystem.isdir(inner) else path
+
+
+def exists(checkpoint: str) -> bool:
+    """Whether a checkpoint is there. It is opened, since a listing may lag behind, and hides the errors of a store."""
+    try:
+        open_file(state_file(checkpoint)).close()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 class CheckpointPath:
@@ -73,12 +74,13 @@ class CheckpointPath:
 
     def steps(self) -> list[int]:
         """The numbers of the files on disk, and of the folders that are sharded checkpoints, in ascending order."""
-        filesystem, folder = fsspec.core.url_to_fs(self.folder)
+        filesystem, folder = filesystem_of(self.folder)
         filesystem.invalidate_cache()
-        if not filesystem.isdir(folder):
+        try:
+            listed = {self.step(path) for path in filesystem.ls(folder, detail=False)}
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        named = {step: path for path in filesystem.ls(folder, detail=False) if (step := self.step(path)) is not None}
-        return sorted(n for n, path in named.items() if filesystem.isfile(path) or filesystem.isfile(f"{path}/meta.pt"))
+        return sorted(step for step in listed if step is not None and exists(self.path(step)))
 
     def latest(self) -> str | None:
         """The path of the file with the highest number, or None if there is none."""
@@ -88,10 +90,9 @@ class CheckpointPath:
     def _validate(self) -> None:
         try:
             if local_path(self.folder) is None:
-                filesystem, probe = fsspec.core.url_to_fs(f"{self._prefix}.{secrets.token_hex(8)}.probe")
-                filesystem.makedirs(probe.rpartition("/")[0], exist_ok=True)
-                filesystem.pipe(probe, b"probe")
-                filesystem.rm(probe)
+                with atomic_write(probe := f"{self._prefix}.{secrets.token_hex(8)}.probe") as file:
+                    file.write(b"probe")
+                remove(probe)
             else:
                 folders.probe(Path(self.folder), self.name)
         except OSError as error:

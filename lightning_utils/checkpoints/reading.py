@@ -2,18 +2,18 @@
 
 import argparse
 import errno
-import os
+import io
+import json
 import zipfile
 import zlib
 from typing import IO, Any
 
-import fsspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_utils._common.errors import UsageError
-from lightning_utils.checkpoints.path import local_path
+from lightning_utils._common.files import AnyPath, local_path, open_file
 
 _ZIP, _PICKLE = b"PK", b"\x80"
 # The attribute that marks a zip member as a folder. If damage sets it, torch leaves that tensor uninitialized.
@@ -21,10 +21,12 @@ _IS_FOLDER = 0x10
 _TRUST = "Save `model.state_dict()` instead or, if you trust the file, set `weights_only` to false"
 
 
-def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
-    """Open a path or a URL."""
-    local = local_path(path)
-    return open(local, "rb") if local else fsspec.open(os.fspath(path)).open()
+def _opened(path: AnyPath) -> IO[bytes]:
+    """A file in which one can seek, which not every server allows."""
+    if local := local_path(path):
+        return open(local, "rb")
+    with open_file(path) as file:
+        return io.BytesIO(file.read())
 
 
 def is_intact_archive(file: IO[bytes]) -> bool:
@@ -43,26 +45,28 @@ def is_intact_archive(file: IO[bytes]) -> bool:
         raise
 
 
-def is_safetensors(path: str | os.PathLike[str]) -> bool:
+def is_safetensors(path: AnyPath) -> bool:
     """Whether the file begins as that format does: with the length of a header, and then with the header."""
     with open_file(path) as file:
         return file.read(9)[5:] == b"\0\0\0{"
 
 
-def read_safetensors(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_safetensors(path: AnyPath) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata."""
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError
+    from safetensors.torch import load
 
-    open_file(path).close()  # this raises the system's own error; safetensors reports a denied file as missing
+    with _opened(path) as file:
+        content = file.read()
     try:
-        with safe_open(local_path(path) or path, "pt") as file:
-            keys = file.keys()
-            return {key: file.get_tensor(key).clone() for key in keys}, file.metadata() or {}
+        tensors = load(content)
     except SafetensorError as error:
         raise UsageError(
             f"{path} is damaged, or is no safetensors file ({error}). Copy it again; for a checkpoint, use "
             "`load_weights`."
         ) from error
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return tensors, header.get("__metadata__") or {}
 
 
 def _harmless_globals() -> list[Any]:
@@ -75,12 +79,12 @@ def _harmless_globals() -> list[Any]:
     return allowed
 
 
-def read_checkpoint(path: str | os.PathLike[str], weights_only: bool = True) -> Any:
+def read_checkpoint(path: AnyPath, weights_only: bool = True) -> Any:
     """Read a `torch.save` file onto the CPU."""
     # Leaving `safe_globals` removes its entries, also those that the user had allowed before.
     known = torch.serialization.get_safe_globals()
     allowed = [entry for entry in _harmless_globals() if entry not in known]
-    with open_file(path) as file, torch.serialization.safe_globals(allowed):
+    with _opened(path) as file, torch.serialization.safe_globals(allowed):
         start = file.read(2)
         if not (is_intact_archive(file) if start == _ZIP else start.startswith(_PICKLE)):
             raise UsageError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.")

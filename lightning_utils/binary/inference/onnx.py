@@ -79,7 +79,7 @@ def export_onnx(
     described = {**(metadata or {}), **({} if class_names is None else {"class_names": [str(x) for x in class_names]})}
     for key, value in described.items():
         file.metadata_props.add(key=key, value=json.dumps(value))
-    with atomic_write(os.path.expanduser(path)) as stream:
+    with atomic_write(path) as stream:
         stream.write(file.SerializeToString())
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import ExistingFileError, UsageError
+from lightning_utils._common.files import local_path
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils._lightning import loop as _loop
 from lightning_utils.callbacks.checkpoint.files import Files
@@ -20,7 +21,7 @@ from lightning_utils.callbacks.checkpoint.io import AtomicCheckpointIO, exists, 
 from lightning_utils.callbacks.checkpoint.job import Job
 from lightning_utils.callbacks.checkpoint.writer import Writer
 from lightning_utils.checkpoints.formats import Format
-from lightning_utils.checkpoints.path import CheckpointPath, local_path
+from lightning_utils.checkpoints.path import CheckpointPath
 
 # Version 1 wrote its files at once, from inside the hooks, so none were still due.
 STATE = Format("The checkpoint's TemplateCheckpoint state", [lambda old: {**old, "triggers": None, "due": {}}])

@@ -9,11 +9,12 @@ from typing import Any
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils._common.files import local_path
 from lightning_utils._lightning.loop import steps_and_batches
 from lightning_utils.callbacks.checkpoint.io import exists, is_default, is_intact, plain_values
 from lightning_utils.callbacks.checkpoint.position import KEY, POSITION
 from lightning_utils.checkpoints.atomic import remove_partials
-from lightning_utils.checkpoints.path import CheckpointPath, local_path, state_file
+from lightning_utils.checkpoints.path import CheckpointPath, state_file
 
 
 class Files(CheckpointPath):

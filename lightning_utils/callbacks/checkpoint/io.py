@@ -13,8 +13,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 
 from lightning_utils._common.errors import UsageError, warn
+from lightning_utils._common.files import local_path
 from lightning_utils.checkpoints.atomic import atomic_write, when_free
-from lightning_utils.checkpoints.path import local_path, state_file
+from lightning_utils.checkpoints.path import state_file
 from lightning_utils.checkpoints.reading import is_intact_archive
 
 
