@@ -20,7 +20,7 @@ from lightning_utils.callbacks.checkpoint.files import Reader, newest_state
 from lightning_utils.callbacks.checkpoint.internals import last_files_of_other_callbacks
 from lightning_utils.callbacks.checkpoint.io import on_rank_zero
 from lightning_utils.callbacks.checkpoint.position import KEY, POSITION, chosen_seed, restore_rank, state_of_each_rank
-from lightning_utils.callbacks.checkpoint.switches import Switches
+from lightning_utils.callbacks.checkpoint.flags import Switches
 from lightning_utils.callbacks.checkpoint.writer import Writer
 
 
