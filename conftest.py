@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ os.environ.update(MPLBACKEND="Agg", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """In pyproject.toml this filter would import torch before its threads are set, and forked ranks would hang."""
+    """In pyproject.toml these filters would import torch before its threads are set, and forked ranks would hang."""
+    config.addinivalue_line("filterwarnings", "error::lightning_utils.UsageWarning")
     config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
 
@@ -52,6 +54,7 @@ def _files_for_docstrings(request: pytest.FixtureRequest, _isolated: None) -> No
         formats.write("data/tiny-imagenet-200", formats.tiny_imagenet())
         formats.write("data/eth80", formats.eth80())
         formats.write("photos", formats.class_folders())
+        warnings.filterwarnings("ignore", ".*is not the official")
 
 
 @pytest.fixture

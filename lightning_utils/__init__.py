@@ -2,6 +2,7 @@
 
 from lightning_utils import objectives  # noqa: F401
 from lightning_utils._common.errors import UsageError, UsageWarning
+from lightning_utils._common.version import __version__ as __version__
 from lightning_utils.callbacks import (
     AdversarialEvaluation,
     BinarizeWeights,
@@ -11,7 +12,7 @@ from lightning_utils.callbacks import (
     WeightStatistics,
 )
 from lightning_utils.checkpoints import CheckpointPath
-from lightning_utils.classifier import ImageClassifier
+from lightning_utils.classifier import ImageClassifier, load_model
 from lightning_utils.data import (
     CIFAR10DataModule,
     CIFAR100DataModule,
@@ -26,8 +27,6 @@ from lightning_utils.data import (
     TinyImageNetDataModule,
 )
 from lightning_utils.metrics import ConfusionPrecision, ConfusionRecall, TopKAccuracy
-
-__version__ = "0.2.0"
 
 __all__ = [
     "AdversarialEvaluation",
@@ -54,4 +53,5 @@ __all__ = [
     "UsageError",
     "UsageWarning",
     "WeightStatistics",
+    "load_model",
 ]

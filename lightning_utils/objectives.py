@@ -4,19 +4,21 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from os import PathLike
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_utils._common.arguments import real_number
-from lightning_utils._common.errors import UsageError, WrongTypeError, warn
+from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils._common.scores import as_logits, scores_of
 from lightning_utils.attacks.base import Attack, attack_mode, run_attack
 from lightning_utils.attacks.gradient import PGD
 from lightning_utils.binary.weights_file import WeightsFile
-from lightning_utils.checkpoints.state import load_state
-from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
+from lightning_utils.checkpoints.description import Description, Preparation
+from lightning_utils.functional import digest
+from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes, refuse_to_normalize_twice
 
 __all__ = ["TRADES", "Distillation", "Objective"]
 
@@ -50,13 +52,13 @@ class Distillation(Objective):
     averaged over the batch. The loss is `1 - label_weight` times that, plus `label_weight` times the cross-entropy.
 
     Args:
-        teacher: A network that gets the same images as the classifier, before their normalization. It runs in eval
-            mode, on their device.
-        weights: A checkpoint, a state dict or a packed file for the teacher, which is read at the first step. If it
-            holds a normalization, the teacher gets that too.
+        teacher: A trained network or classifier. It gets the student's images with its own normalization, and runs in
+            eval mode on their device.
+        weights: A checkpoint, a state dict or a packed file for the teacher. If it says how its images were
+            normalized, the teacher gets them so.
         temperature: Both networks' scores are divided by it.
         label_weight: The share of the loss that follows the labels, from 0 to 1.
-        mean: With `std`, a normalization for a teacher that has none, inside or in `weights`.
+        mean: With `std`, the normalization of a teacher that is a network alone. For none, pass 0 and 1.
         std: See `mean`.
 
     >>> from lightning_utils import ImageClassifier
@@ -106,30 +108,72 @@ class Distillation(Objective):
 
     def _teacher_for(self, model: nn.Module, images: Tensor) -> nn.Module:
         if self._ready is None:
-            self._ready = self._prepared(model)
+            self._ready = self._prepared(model, images)
         if self._place != (images.device, images.dtype):
             self._place = images.device, images.dtype
             self._ready.to(*self._place)
         return self._ready.eval()
 
-    def _prepared(self, model: nn.Module) -> nn.Module:
-        teacher, normalize = self.teacher, self._normalize
+    def _settings(self) -> dict[str, Any]:
+        """The teacher counts by the weights in its file, which may be moved."""
+        weights = self.weights and digest(dict(WeightsFile.read(self.weights).state))[:8]
+        given = self._normalize and (self._normalize.mean.tolist(), self._normalize.std.tolist())
+        return {
+            "temperature": self.temperature,
+            "label_weight": self.label_weight,
+            "weights": weights,
+            "mean_std": given,
+        }
+
+    def _prepared(self, model: nn.Module, images: Tensor) -> nn.Module:
+        """The teacher, behind what turns the student's images into those that it was trained on."""
+        teacher, served = self.teacher, getattr(model, "_served", None)
         if not set(teacher.parameters()).isdisjoint(model.parameters()):
             raise UsageError("The teacher shares weights with the student. Give it a `copy.deepcopy` of the network.")
+        description, statistics = Description.of(teacher), None
         if self.weights is not None:
-            state, statistics = WeightsFile.read(self.weights).to_score().apart_from_normalization(teacher)
-            if statistics is not None and normalize is not None:
-                raise UsageError(f"{self.weights} holds the teacher's normalization, so leave out `mean` and `std`.")
-            load_state(teacher, state, self.weights)
-            normalize = normalize if statistics is None else NormalizeByChannelMeanStd(*statistics)
-        if normalize is not None and normalizes(teacher):
-            raise UsageError("The teacher has a normalization layer, so `mean` and `std` would normalize twice.")
-        if normalize is None and normalizes(model) and not normalizes(teacher):
-            warn(
-                "The student normalizes its images, but the teacher gets them in [0, 1]. Give Distillation the `mean` "
-                "and `std` that the teacher was trained with, or `mean=[0, 0, 0], std=[1, 1, 1]` for none."
+            file = WeightsFile.read(self.weights).to_score()
+            file.load_without_normalization(teacher)
+            description, statistics = file.description, None if normalizes(teacher) else file.normalization
+        _check_same_data(description.data, Description.of(model).data)
+        if statistics is None and description.data is not None:
+            statistics = description.data.statistics  # type: ignore[assignment]
+        if self._normalize is not None and (statistics is not None or normalizes(teacher)):
+            holder = "The teacher" if statistics is None or self.weights is None else self.weights
+            raise UsageError(f"{holder} holds the teacher's normalization, so `mean` and `std` would normalize twice.")
+        first = self._normalize if statistics is None else _normalization(statistics, images)
+        was_normalized = description.data is not None and description.data.is_normalized
+        is_known = first is not None or normalizes(teacher) or (description.is_classifier and not was_normalized)
+        if not is_known and (was_normalized or normalizes(model) or (served and served.statistics)):
+            raise UsageError(
+                "Nothing says how the teacher's images were normalized. Give Distillation the `mean` and `std` that it "
+                "was trained with, or `mean=[0, 0, 0], std=[1, 1, 1]` for none."
             )
-        return teacher if normalize is None else nn.Sequential(normalize, teacher)
+        layers = [teacher] if first is None else [first, teacher]
+        if served and served.statistics:  # the way back to pixels is a normalization too
+            mean, std = (torch.tensor(each).flatten() for each in served.statistics)
+            layers.insert(0, _normalization((-mean / std, 1 / std), images))
+        elif own := next(
+            (x for x in nn.Sequential(*layers).modules() if isinstance(x, NormalizeByChannelMeanStd)), None
+        ):
+            refuse_to_normalize_twice(images, own, "The teacher's `mean` and `std`")
+        return nn.Sequential(*layers)
+
+
+def _normalization(statistics: Sequence[Any], images: Tensor) -> NormalizeByChannelMeanStd:
+    """One value may stand for all channels."""
+    return NormalizeByChannelMeanStd(*(torch.as_tensor(each).expand(images.shape[1]) for each in statistics))
+
+
+def _check_same_data(teachers: Preparation | None, students: Preparation | None) -> None:
+    if teachers is None or students is None:
+        return
+    remedy = "Give the student the teacher's data or, if this is meant, pass the teacher's `net` with `mean` and `std`."
+    if teachers.class_names != students.class_names:
+        shown = (", ".join(each.class_names[:10]) for each in (teachers, students))
+        raise UsageError("The teacher's classes are [{}], and the student's [{}]. {}".format(*shown, remedy))
+    if teachers.dims not in (None, students.dims):
+        raise UsageError(f"The teacher's images were {teachers.dims}, and the student's are {students.dims}. {remedy}")
 
 
 class TRADES(Objective):
@@ -158,7 +202,7 @@ class TRADES(Objective):
         with attack_mode(model), torch.no_grad():
             probabilities = _in_full_precision(model(images)).softmax(1)
         # The attack raises the cross-entropy with these probabilities, which is the divergence plus a constant.
-        attacked = run_attack(self.attack, model, images, probabilities)
+        attacked = run_attack(self.attack, model, images, probabilities, getattr(model, "_served", None))
         clean, moved = (
             _in_full_precision(model(images)).log_softmax(1),
             _in_full_precision(model(attacked)).log_softmax(1),

@@ -65,7 +65,7 @@ def everything(wrap):
     return results, attack(model.net, *batches(1)[0]), trainer().predict(model, loader())
 
 
-@pytest.mark.filterwarnings("ignore:.*may say nothing of robustness")
+@pytest.mark.filterwarnings("ignore:.*says nothing of robustness")
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_scores_in_a_container_give_what_plain_scores_do(container):
     assert_identical(everything(CONTAINERS[container]), everything(lambda scores: scores))

@@ -11,7 +11,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torchmetrics import Metric
 
 import lightning_utils
-from lightning_utils.callbacks.checkpoint.writer import Writer  # whose methods only the job calls
 from tests.helpers import ROOT
 
 LISTED = ROOT / "tests" / "api.txt"
@@ -32,7 +31,7 @@ def public():
 
 def members(thing):
     ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("lightning_utils")]
-    found = {name: member for base in reversed(ours) if base is not Writer for name, member in vars(base).items()}
+    found = {name: member for base in reversed(ours) for name, member in vars(base).items()}
     return {
         name: member
         for name, member in sorted(found.items())

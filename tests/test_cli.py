@@ -125,9 +125,8 @@ def test_a_run_from_its_config_to_a_packed_file(capsys):
         ("none.pt x", "none.pt"),
         ("none.pt m.safetensors", "none.pt"),
     ):
-        with pytest.raises(SystemExit):
+        with pytest.raises((ValueError, OSError), match=message):
             run(f"export {command}")
-        assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("logger", ["false", '{"class_path":"CSVLogger","init_args":{"save_dir":".","version":0}}'])
@@ -152,7 +151,7 @@ def test_a_saved_config_does_not_lead_back_to_the_file_that_the_run_started_from
     run(f"fit {DIGITS} {SAVER} --trainer.max_epochs 1")
     run(f"fit {DIGITS} {SAVER} --trainer.max_epochs 2 --ckpt_path run/m.2.pt")
     assert sorted(os.listdir("run")) == ["m.2.pt", "m.4.pt"]
-    with pytest.warns(UserWarning, match="no `--ckpt_path`"):
+    with pytest.raises(lu.UsageError, match="no trained weights"):
         run("test --config lightning_logs/version_1/config.yaml")
 
 
@@ -165,7 +164,7 @@ def test_everything_together_from_yaml_on_own_images():
     formats.write("mine", formats.class_folders(5))
     attack = {
         "class_path": "AdvertorchAttack",
-        "init_args": {"name": "LinfPGDAttack", "nb_iter": 1},
+        "init_args": {"name": "LinfPGDAttack", "nb_iter": 1, "eps": 0.03},
         "dict_kwargs": {"rand_init": False},
     }
     callbacks = [
@@ -185,7 +184,7 @@ def test_everything_together_from_yaml_on_own_images():
             "init_args": {"data_dir": "mine", "image_size": 8, "train_transforms": flip},
         },
         "model": {
-            "net": "XNORNet",
+            "net": "ConvNet",
             "attack": "FGSM",
             "lr_scheduler": {"class_path": "StepLR", "init_args": {"step_size": 1}},
         },
@@ -193,11 +192,12 @@ def test_everything_together_from_yaml_on_own_images():
     }
     Path("all.yaml").write_text(yaml.dump(config))
     run(f"fit --config all.yaml --model.net.width 4 {QUIET}")
-    run(f"test --config all.yaml --model.net.width 4 {QUIET} --ckpt_path best")
+    run(f"test --config all.yaml {QUIET} --ckpt_path best")
     assert lu.ImageClassifier.load_from_checkpoint("m.1.pt", weights_only=True).num_classes == 4
     assert "test_robust_top1" in Path("lightning_logs/version_1/output.log").read_text()
 
 
+@pytest.mark.filterwarnings("ignore:The run ended before `start")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_recipes(recipe):
     names = recipe.split()

@@ -152,19 +152,19 @@ def test_any_module_and_any_data(parts):
     assert [row["index"] for row in predictions(3)][:6] == list("012345")
 
 
-def test_fine_tuning_leaves_another_head_out_and_evaluation_refuses_it():
+def test_fine_tuning_leaves_another_head_out_and_evaluation_refuses_it(caplog):
     write_photos("photos")
     source = torchvision.models.squeezenet1_1().state_dict()
     safetensors.torch.save_file(source, "imagenet.safetensors")
     options = "--data ImageFolderDataModule --data.data_dir photos --data.image_size 32 --data.val_split 0.2"
     options += f" --model.net torchvision.models.squeezenet1_1 --weights imagenet.safetensors {BRIEF}"
-    with pytest.warns(UserWarning, match=r"start anew: classifier\.1\.weight, classifier\.1\.bias"):
-        run(f"fit {options} {STILL} {SAVER}")
+    run(f"fit {options} {STILL} {SAVER}")
+    assert "start anew: classifier.1.weight, classifier.1.bias" in caplog.text
     saved = state("run/m.1.pt")
     assert len(saved["net.classifier.1.weight"]) == 3
     assert all(torch.equal(saved[f"net.{key}"], value) for key, value in source.items() if "features" in key)
     with pytest.raises(ValueError, match=r"classifier\.1\.weight is \(1000"):
-        run(f"validate {options}")
+        run(f"validate {options} --model.mean null --model.std null")
 
 
 def test_a_network_of_another_width_is_no_other_head():
@@ -242,8 +242,7 @@ def test_a_file_of_0_1_says_what_it_lacks():
     write_photos("photos")
     with pytest.raises(ValueError, match="does not hold how images are prepared.*--config"):
         run(f"predict --model.net ConvNet --ckpt_path {STORED / 'cli-0.1.pt'} --images photos {QUIET}")
-    with pytest.warns(UserWarning, match="taken from the config's `data`"):
-        run(f"predict --config {STORED}/config-0.1.yaml --ckpt_path {STORED}/cli-0.1.pt --images photos {LOGGER}")
+    run(f"predict --config {STORED}/config-0.1.yaml --ckpt_path {STORED}/cli-0.1.pt --images photos {LOGGER}")
     assert len(predictions(0)) == 18
 
 

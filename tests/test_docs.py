@@ -19,7 +19,7 @@ from tests.data import formats
 from tests.helpers import ROOT
 from tests.test_cli_own import write_photos
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is not the official")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 COMMANDS = {"lightning-utils": main, "mv": lambda x: shutil.move(*x), "cat": lambda x: Path(*x).read_bytes()}

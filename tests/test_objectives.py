@@ -109,8 +109,8 @@ def test_a_teacher_from_a_file_brings_its_normalization(path):
         Distillation(small_net(), weights=path, mean=[0] * 3, std=[1] * 3)(student, images, labels)
 
 
-def test_a_teacher_that_would_get_other_images_than_it_knows_is_warned_of():
-    with pytest.warns(UserWarning, match=r"teacher gets them in \[0, 1\]"):
+def test_a_teacher_that_would_get_other_images_than_it_knows_is_refused():
+    with pytest.raises(ValueError, match="how the teacher's images were normalized"):
         fitted(small_net(), Distillation(small_net()), mean=[0.5] * 3, std=[0.5] * 3)
 
 

@@ -28,6 +28,7 @@ def stored_run(quantizer=None, **options):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:.*may not be exact")
 def test_version_1_files_still_open():
     resumed = stored_run(ckpt_path=STORED / "checkpoint-v1.pt")
     expected = snapshot(resumed)

@@ -9,6 +9,7 @@ model:
     init_args: {lr: 0.003}
   lr_scheduler: CosineSchedule
   label_smoothing: 0.1
+ckpt_path: last  # so that a second run goes on from the first
 trainer:
   max_epochs: 10
   devices: 1
@@ -18,4 +19,4 @@ trainer:
   callbacks:
     - class_path: BinarizeWeights
     - class_path: TemplateCheckpoint
-      init_args: {template: runs/demo/digits.%.pt, unit: epoch, keep_last: 3, overwrite: true}
+      init_args: {template: runs/demo/digits.%.pt, unit: epoch, keep_last: 3}

@@ -1,6 +1,7 @@
 """What a batch holds."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,23 @@ class CropBatch(tuple):
         """The crop of each image that is neither shifted nor mirrored."""
         # Of two views, the first is the plain one. Of five or ten crops, the fifth is the centre.
         return self[0][:, 0 if self[0].shape[1] == 2 else 4]
+
+
+@dataclass(frozen=True)
+class Served:
+    """How a loader of ours serves images: as pixels in [0, 1], and then normalized if there are `statistics`.
+
+    An augmentation's noise may leave that range.
+    """
+
+    statistics: tuple[Sequence[float], Sequence[float]] | None
+
+
+def served_by(loader: Any) -> Served | None:
+    """None unless the loader is over a split of one of our DataModules."""
+    dataset = getattr(loader, "dataset", None)
+    is_ours = any(kind.__module__.startswith("lightning_utils.") for kind in type(dataset).__mro__)
+    return Served(dataset.statistics) if is_ours and hasattr(type(dataset), "statistics") else None  # type: ignore[union-attr]
 
 
 def images_and_labels(batch: Any, user: str) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,9 @@
 """What differs between the CPU and other devices."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,20 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     if device.type in ("cpu", "mps"):  # Apple's GPU might read the array after it has been freed
         return tensor.to(device)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def random_state() -> dict[str, Any]:
+    """That of torch's generator on the CPU, NumPy's and Python's, in types that `weights_only` loads."""
+    generator = np.random.get_state(legacy=False)
+    numpy = {**generator, "state": {name: np.asarray(x).tolist() for name, x in generator["state"].items()}}
+    return {"torch": torch.get_rng_state(), "numpy": numpy, "python": random.getstate()}
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    """The inverse of `random_state`."""
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
 
 
 @contextmanager

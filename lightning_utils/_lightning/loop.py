@@ -1,15 +1,18 @@
-"""Every private name of Lightning's Trainer and its loops that we rely on. A test pins each of them.
+"""The Trainer's loop: where it is, and its boundaries.
 
-A state is whole between two batches and between two epochs: all hooks, validations and schedulers of the one have run,
-and none of the next. Lightning has no hook at those points, so `WholePoints` wraps the loops' own methods.
+A boundary lies between two batches or between two epochs: all hooks, validations and schedulers of the one have run,
+and none of the next. Lightning has no hook there, so `Boundaries` wraps the loops' own methods.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, NoReturn, Protocol
+from typing import Any, Literal, Protocol
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor
+
+from lightning_utils._lightning.names import wrapped
 
 Point = Literal["batch", "epoch"]
 
@@ -38,50 +41,47 @@ def is_epoch_cut_short(trainer: Trainer) -> bool:
     return not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 
 
-def names_averaged_over_the_epoch(trainer: Trainer) -> list[str]:
-    """What training has logged with `on_epoch=True` since the epoch began, whose running sums no checkpoint holds."""
+def logged_steps(trainer: Trainer) -> int:
+    """The step under which loggers get the next batch's values."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def last_reload(trainer: Trainer) -> float:
+    """The epoch in which the training loader was last made."""
+    return trainer.fit_loop._last_train_dl_reload_epoch
+
+
+def set_last_reload(trainer: Trainer, epoch: float) -> None:
+    """Let a resumed run make its next loader when the unbroken one would."""
+    trainer.fit_loop._last_train_dl_reload_epoch = epoch
+
+
+def running_sums(trainer: Trainer) -> dict[str, list[Tensor]]:
+    """The sum and the count behind each value that training logs with `on_epoch=True`. No checkpoint holds them."""
+    found = _running(trainer).items()
+    return {name: [each.value, getattr(each, "cumulated_batch_size", each.value)] for name, each in found}
+
+
+def epoch_means(trainer: Trainer) -> dict[str, Tensor]:
+    """What those will be logged as, if no batch follows. All ranks must call this together."""
+    means = [(each, each.compute()) for each in _running(trainer).values()]
+    return {name: mean for each, mean in means for name in (each.meta.name, each.meta.forked_name(False))}
+
+
+def add_running_sums(trainer: Trainer, earlier: dict[str, list[Tensor]]) -> None:
+    """Move those of the `earlier` sums into the loop that it has begun again since the restart."""
+    for name, each in _running(trainer).items():
+        if name in earlier:
+            value, count = (tensor.to(each.value.device) for tensor in earlier.pop(name))
+            is_extreme = each.meta.is_max_reduction or each.meta.is_min_reduction
+            each.value = each.meta.reduce_fx(value, each.value) if is_extreme else value + each.value
+            if each.meta.is_mean_reduction:
+                each.cumulated_batch_size = count + each.cumulated_batch_size
+
+
+def _running(trainer: Trainer) -> dict[str, Any]:
     results = trainer.fit_loop.epoch_loop._results.result_metrics
-    return sorted({result.meta.name for result in results if result.meta.on_epoch and not result.has_reset})
-
-
-def collect_checkpoint(trainer: Trainer, weights_only: bool) -> dict[str, Any]:
-    """What `save_checkpoint` would write."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only)
-
-
-def requeue_file(trainer: Trainer) -> str | None:
-    """The newest file that Lightning has written for a requeue by SLURM."""
-    return trainer._checkpoint_connector._hpc_resume_path
-
-
-def steps_and_batches(checkpoint: dict[str, Any]) -> tuple[int, int]:
-    """How far a checkpoint is. The batches tell apart the states in one accumulation window."""
-    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
-    return checkpoint["global_step"], progress["total"]["processed"] if progress else 0
-
-
-def choosing_the_checkpoint(trainer: Trainer, choose: Callable[[Any, bool | None], Any]) -> Any:
-    """A block in which the Trainer opens `choose(path, weights_only)` in the place of `path`."""
-    connector = trainer._checkpoint_connector
-    resume_start = connector.resume_start
-
-    def open_chosen(checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
-        resume_start(choose(checkpoint_path, weights_only), weights_only=weights_only)
-
-    return _replaced(connector, "resume_start", open_chosen)
-
-
-def write_position(checkpoint: dict[str, Any], epoch: int, is_open: bool) -> None:
-    """Set the checkpoint's counters to where the run goes on, so that it resumes well even without our callback.
-
-    An epoch `is_open` until its last batch and hook, so that a higher limit goes on inside one that a stop cut short.
-    """
-    loop = checkpoint["loops"]["fit_loop"]
-    checkpoint["epoch"], ended = epoch, epoch + (not is_open)
-    counts = {"ready": ended + is_open, "started": ended + is_open, "processed": ended, "completed": ended}
-    loop["epoch_progress"] = {"total": counts, "current": dict(counts)}
-    if not is_open:
-        loop["epoch_loop.batch_progress"].update(current=dict.fromkeys(counts, 0), is_last_batch=False)
+    return {x.meta.name: x for x in results if x.is_tensor and x.meta.on_epoch and not x.has_reset}
 
 
 def count_resumed_epoch_once(trainer: Trainer) -> None:
@@ -93,62 +93,26 @@ def count_resumed_epoch_once(trainer: Trainer) -> None:
 
 
 class Observer(Protocol):
-    """The calls that `WholePoints` makes as a fit runs."""
+    """The calls that `Boundaries` makes as a fit runs."""
 
     def before_the_loop(self) -> Point | None:
-        """All is loaded. Returns the last point that the run has passed, if it resumes from a whole state."""
+        """All is loaded. Returns the boundary that the run resumes from, if it is one."""
 
     def after_the_start_hooks(self) -> None:
         """The hooks of the run's start are over."""
 
-    def on_whole(self, point: Point) -> None:
-        """The state is whole."""
+    def before_an_open_epoch(self, restart_loaders: Callable[[], object]) -> None:
+        """A resumed run is about to go on inside an epoch. `restart_loaders` begins a new pass over them."""
+
+    def on_boundary(self, point: Point) -> None:
+        """A batch or an epoch is over."""
 
     def on_failure(self) -> None:
         """An exception ends the loop. Unlike `on_exception`, this is called in spawned processes too."""
 
 
-class Signals:
-    """Puts SIGTERM and SLURM's requeue signal off until the state is whole. Lightning acts in the middle of a step."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._connector = trainer, trainer._signal_connector
-        self._requeue: Any = self._connector._slurm_sigusr_handler_fn
-        self.terminated, self.requeued, self._requeue_signal = False, False, 0
-
-    @contextmanager
-    def put_off(self) -> Iterator[None]:
-        """Enter this before the Trainer registers its handlers."""
-        with (
-            _replaced(self._connector, "_sigterm_notifier_fn", self._note_sigterm),
-            _replaced(self._connector, "_slurm_sigusr_handler_fn", self._note_requeue),
-            # This asks the first rank for a SIGTERM before each batch. We ask all ranks, once for each step.
-            _replaced(self._trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None),
-        ):
-            yield
-
-    def _note_sigterm(self, signum: int, frame: Any) -> None:
-        is_first, launcher = not self.terminated, self._trainer.strategy.launcher
-        self.terminated = True
-        if is_first and launcher is not None:
-            launcher.kill(signum)  # which passes the signal on to the other ranks
-
-    def _note_requeue(self, signum: int, frame: Any) -> None:
-        self.requeued, self._requeue_signal = True, signum
-
-    def terminate(self) -> NoReturn:
-        """Stop as Lightning does on SIGTERM."""
-        self._connector.received_sigterm = True
-        raise SIGTERMException
-
-    def requeue(self) -> None:
-        """Let Lightning save its requeue file and call `scontrol`."""
-        self.requeued = False
-        self._requeue(self._requeue_signal, None)
-
-
-class WholePoints:
-    """Tells `observer` of each whole state of a fit, and resumes from one exactly where it was."""
+class Boundaries:
+    """Tells `observer` of each boundary of a fit, and resumes from one exactly where it was."""
 
     def __init__(self, trainer: Trainer, observer: Observer) -> None:
         self._trainer, self._observer = trainer, observer
@@ -158,27 +122,25 @@ class WholePoints:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Enter this before the loop runs."""
-        wrappers: list[tuple[Any, str, Callable[..., None]]] = [
-            (self._fit, "run", self._run),
-            (self._fit, "on_run_start", self._start_run),
-            (self._fit, "on_advance_end", self._end_epoch),
-            (self._epoch, "on_run_start", self._start_epoch),
-            (self._epoch, "on_advance_end", self._end_batch),
-        ]
-        with ExitStack() as stack:
-            for loop, name, wrapper in wrappers:
-                stack.enter_context(_replaced(loop, name, _around(getattr(loop, name), wrapper)))
+        with (
+            wrapped(self._fit, "run", self._run),
+            wrapped(self._fit, "on_run_start", self._start_run),
+            wrapped(self._fit, "on_advance_end", self._end_epoch),
+            wrapped(self._epoch, "on_run_start", self._start_epoch),
+            wrapped(self._epoch, "on_advance_end", self._end_batch),
+        ):
             yield
 
     def _run(self, run: Callable[[], None]) -> None:
         fit, self._resumed_at = self._fit, self._observer.before_the_loop()
         try:
-            if self._resumed_at is not None:
-                fit.setup_data()
-            if self._resumed_at is not None and self._trainer.limit_train_batches != 0 and fit.done:
-                self._end_again()
-            else:
-                run()
+            with ExitStack() as self._until_resumed:
+                if self._resumed_at is not None:
+                    fit.setup_data()
+                if self._resumed_at is not None and self._trainer.limit_train_batches != 0 and fit.done:
+                    self._end_again()
+                else:
+                    run()
         except BaseException:
             self._observer.on_failure()
             raise
@@ -199,46 +161,32 @@ class WholePoints:
 
     def _start_run(self, start: Callable[[], None]) -> None:
         start()
-        fit = self._fit
-        if self._resumed_at is not None and not fit.restarted_mid_epoch:
-            # Lightning restores a loader, and with it the order of later epochs, only inside an epoch.
-            fit._restarting = True
-            fit._load_combined_loader_states()
+        if self._resumed_at is not None and not self._fit.restarted_mid_epoch:
             self._forget_restart()
         self._observer.after_the_start_hooks()
+        if self._resumed_at is not None:  # the observer resumes the loaders, and says which it cannot
+            self._until_resumed.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
 
     def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        if self._resumed_at is not None:
+            self._observer.before_an_open_epoch(lambda: iter(fetcher))
         start(fetcher)
         if self._resumed_at is not None:
             self._forget_restart()
 
     def _forget_restart(self) -> None:
-        """Clear Lightning's restart flags, which would make it skip schedulers. A whole state has nothing half done."""
+        """Clear Lightning's restart flags, which would make it skip schedulers. At a boundary nothing is half done."""
         self._resumed_at = None
+        self._until_resumed.close()
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         end(fetcher)
         self._epoch.on_iteration_done()
-        self._observer.on_whole("batch")
+        self._observer.on_boundary("batch")
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
         end()
-        self._observer.on_whole("epoch")
-
-
-def _around(method: Callable[..., None], wrapper: Callable[..., None]) -> Callable[..., None]:
-    return lambda *args: wrapper(method, *args)
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    earlier = vars(owner).get(name)
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        delattr(owner, name)
-        if earlier is not None:
-            setattr(owner, name, earlier)
+        self._observer.on_boundary("epoch")

@@ -68,7 +68,7 @@ class AdvertorchAttack(Attack):
     Args:
         name: A class in `advertorch.attacks`, such as "LinfPGDAttack".
         eps: Its `eps`, if it has one, as a number or as text such as "8/255".
-        eps_iter: Its `eps_iter`, if it has one.
+        eps_iter: Its `eps_iter`, if it has one. Where its default could not cross the budget, ours does 2.5 times.
         nb_iter: Its `nb_iter`, if it has one.
         options: Its other arguments, which go under `dict_kwargs` in YAML. `num_classes` is filled in.
 
@@ -107,7 +107,15 @@ class AdvertorchAttack(Attack):
             raise UsageError("An attack is given the true labels, so `targeted=True` would help the model.")
         bound.apply_defaults()
         if (step := bound.arguments.get("eps_iter", bound.arguments.get("lr"))) is not None:
-            check_reach(bound.arguments["nb_iter"], step, bound.arguments["eps"])
+            steps, budget = bound.arguments["nb_iter"], bound.arguments["eps"]
+            if "eps_iter" in bound.arguments.keys() - self.options.keys() and steps * step < budget:
+                step = self.options["eps_iter"] = 2.5 * budget / steps
+            self._shortfall = check_reach(steps, step, budget)
+
+    @property
+    def eps(self) -> float | None:
+        """The budget, if one was given."""
+        return self.options.get("eps")
 
     def _derives_from(self, names: set[str]) -> bool:
         attacks = import_attacks()

@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_utils._common.batches import Served
 from lightning_utils._common.checks import check_range
+from lightning_utils._common.devices import to_device
 from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.scores import scores_of
-from lightning_utils.attacks.masking import warn_of_binary_activations
+from lightning_utils.attacks.masking import check_no_binary_activations
 
 
 def _module_of(model: Callable) -> nn.Module:
@@ -55,6 +58,7 @@ class Attack(ABC):
 
     Attributes:
         needs_gradients: Set it to False if the attack also works where gradients mislead.
+        noise_draws: Set it above 1 if the attack averages over the noise that a model draws.
 
     >>> class Invert(Attack):
     ...     def perturb(self, model, images, labels):
@@ -64,6 +68,8 @@ class Attack(ABC):
     """
 
     needs_gradients = True
+    noise_draws = 1
+    _shortfall: str | None = None  # why its steps cannot reach the worst case
 
     def __call__(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
         """Return adversarial versions of `images`, whose true classes are `labels`, which may be soft."""
@@ -79,9 +85,11 @@ class Attack(ABC):
             return images.detach().clone()
         check_range(images, _verify_pixels)
         if self.needs_gradients:
-            warn_of_binary_activations(_module_of(model))
+            check_no_binary_activations(_module_of(model))
         with attack_mode(model):
-            return self.perturb(model, images.detach().clone(), (labels if is_soft else labels.long()).clone()).detach()
+            wide = images.detach().to(torch.promote_types(images.dtype, torch.float32))
+            pixels = wide.clamp(0, 1).to(images.dtype)  # mixing and resizing round a little beyond
+            return self.perturb(model, pixels, (labels if is_soft else labels.long()).clone()).detach()
 
     @abstractmethod
     def perturb(self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
@@ -100,13 +108,22 @@ def check_budget(eps: float, norm: str) -> None:
         raise UsageError(f"`eps` is for pixels in [0, 1], got {eps:g}. Did you mean {eps:g}/255?")
 
 
-def check_reach(steps: int, step_size: float, eps: float) -> None:
-    """Warn if the steps together are shorter than the budget."""
-    if steps * step_size < eps * (1 - 1e-6):
-        warn(
-            f"{steps} steps of {step_size:.3g} cannot cross a budget of {eps:.3g}, so this attack is weak and "
-            "overstates robustness. Take more steps, or longer ones."
-        )
+def have_one_budget(one: Callable, other: Callable) -> bool:
+    """False only if both attacks state their `eps` or their `norm`, and those differ."""
+    stated = ([getattr(attack, name, None) for attack in (one, other)] for name in ("eps", "norm"))
+    return all(None in pair or pair[0] == pair[1] for pair in stated)
+
+
+def check_reach(steps: int, step_size: float, eps: float) -> str | None:
+    """Warn if the steps together are shorter than the budget, and return that warning."""
+    if steps * step_size >= eps * (1 - 1e-6):
+        return None
+    message = (
+        f"{steps} steps of {step_size:.3g} cannot cross a budget of {eps:.3g}, so this attack is weak and overstates "
+        "robustness. Take more steps, or leave their size out."
+    )
+    warn(message)
+    return message
 
 
 def per_image(values: Tensor, images: Tensor) -> Tensor:
@@ -115,15 +132,50 @@ def per_image(values: Tensor, images: Tensor) -> Tensor:
 
 
 def _verify_pixels(low: float, high: float) -> None:
-    if not (low >= 0 and high <= 1):
+    if not (low >= -1e-5 and high <= 1 + 1e-5):
         raise UsageError(
-            f"Attacks need images in [0, 1], but these range from {low:.3g} to {high:.3g}. Use the DataModule's "
-            "`normalize=False`, and normalize inside the model with `mean` and `std`."
+            f"Attacks need images in [0, 1], but these range from {low:.3g} to {high:.3g}. Serve plain pixels, as "
+            "with `normalize=False`, and normalize inside the model with `mean` and `std`."
         )
 
 
-def run_attack(attack: Callable, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    """Run any attack, ours or another library's, and leave `model` and the batch exactly as they were."""
+def run_attack(
+    attack: Callable, model: nn.Module, images: Tensor, labels: Tensor, served: Served | None = None
+) -> Tensor:
+    """Run any attack, ours or another library's, and leave `model` and the batch exactly as they were.
+
+    Images that a loader of ours has `served` are attacked as plain pixels, without its normalization and its noise.
+    """
+    if served is None:
+        return _run_on_pixels(attack, model, images, labels)
+    pixels, scale = images, images.new_ones(())
+    if served.statistics is not None:
+        with torch.inference_mode(False):
+            normalize = _Normalize(served.statistics, images)
+        model, pixels, scale = nn.Sequential(normalize, model), images * normalize.std + normalize.mean, normalize.std
+    check_range(((pixels < -0.4) | (pixels > 1.4)).float().mean(), _verify_little_noise)
+    attacked = _run_on_pixels(attack, model, clamped := pixels.clamp(0, 1), labels)
+    return attacked + (pixels - clamped) if served.statistics is None else images + (attacked - clamped) / scale
+
+
+class _Normalize(nn.Module):
+    def __init__(self, statistics: tuple, like: Tensor) -> None:
+        super().__init__()
+        self.mean, self.std = (to_device(np.array(x, "f4").reshape(-1, 1, 1), like.device).to(like) for x in statistics)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.mean) / self.std
+
+
+def _verify_little_noise(_: float, share: float) -> None:
+    if share > 0.25:
+        raise UsageError(
+            f"Attacks need images in [0, 1], but {share:.0%} of these pixels lie far outside. Normalize inside the "
+            "model with `mean` and `std`, or by the DataModule's `normalize=True`."
+        )
+
+
+def _run_on_pixels(attack: Callable, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     # The flag is read from the class itself, since a subclass may change the model where its base does not.
     is_harmless = vars(type(attack)).get("_leaves_the_model_alone", False)
     with attack_mode(model, snapshot=not is_harmless), _returning_scores(model):

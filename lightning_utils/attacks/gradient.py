@@ -23,12 +23,14 @@ class PGD(Attack):
 
     Args:
         eps: The budget, for pixels in [0, 1], as a number or as text such as "8/255".
-        step_size: The length of a step, in the same norm.
+        step_size: The length of a step, in the same norm. By default a quarter of `eps`, or more if there are fewer
+            than four steps.
         steps: The number of steps.
         norm: The norm of the budget.
         restarts: Attack this many times, and keep the worst case for each image.
         random_start: Start from a uniform point within the budget, as opposed to the image itself.
         start_noise: Let the random start be Gaussian noise with this standard deviation instead, as TRADES does.
+        noise_draws: For a model that draws noise, average each gradient over so many passes (Athalye et al., 2018).
 
     >>> import torch
     >>> from lightning_utils.models import ConvNet
@@ -44,19 +46,23 @@ class PGD(Attack):
     def __init__(
         self,
         eps: float | str = 8 / 255,
-        step_size: float | str = 2 / 255,
+        step_size: float | str | None = None,
         steps: int = 10,
         norm: Literal["linf", "l2"] = "linf",
         restarts: int = 1,
         *,
         random_start: bool = True,
         start_noise: float | None = None,
+        noise_draws: int = 1,
     ) -> None:
-        self.eps, self.step_size = number_or_fraction("eps", eps), number_or_fraction("step_size", step_size)
-        self.steps, self.restarts = whole_number("steps", steps), whole_number("restarts", restarts)
+        self.eps, steps = number_or_fraction("eps", eps), whole_number("steps", steps)
+        self.step_size = self.eps / min(steps, 4) if step_size is None else number_or_fraction("step_size", step_size)
+        self.steps, self.restarts = steps, whole_number("restarts", restarts)
+        if noise_draws != 1:
+            self.noise_draws = whole_number("noise_draws", noise_draws)
         self.norm, self.random_start = norm, random_start
         check_budget(self.eps, norm)
-        check_reach(self.steps, self.step_size, self.eps)
+        self._shortfall = check_reach(self.steps, self.step_size, self.eps)
         if restarts > 1 and not random_start:
             raise UsageError("Without `random_start`, all `restarts` would be the same.")
         if start_noise is not None:
@@ -87,6 +93,8 @@ class PGD(Attack):
         for _ in range(self.steps):
             logits = model(point := (clean + delta).to(images.dtype).requires_grad_())
             gradient = gradient_of(rescaled_cross_entropy(logits, labels), point).to(clean.dtype)
+            for _ in range(self.noise_draws - 1):
+                gradient = gradient + gradient_of(rescaled_cross_entropy(model(point), labels), point)
             masked |= is_masked(gradient)
             gradient.nan_to_num_(0.0, 1.0, -1.0)
             direction = gradient.sign_() if self.norm == "linf" else _unit_vectors(gradient)

@@ -5,7 +5,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from lightning_utils.binary.layout import Layout
 from lightning_utils.binary.levels import Levels, find_levels, has_many_levels
 from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.checkpoints.atomic import atomic_write
+from lightning_utils.checkpoints.description import KEY, Description
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.reading import read_safetensors
 from lightning_utils.checkpoints.state import load_state
@@ -107,10 +108,8 @@ def _are_identical(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one, other) and (not one.is_floating_point() or torch.equal(one.signbit(), other.signbit()))
 
 
-def pack_state(
-    state: Mapping[str, Any], path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None
-) -> PackingReport:
-    """Write a state dict, with its binary and ternary weights packed. `notes` are plain values to keep beside it."""
+def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], description: Description) -> PackingReport:
+    """Write a state dict, with its binary and ternary weights packed."""
     from safetensors.torch import save
 
     for key, value in state.items():
@@ -143,7 +142,8 @@ def pack_state(
             "`keep_real=True` the model and its checkpoints are real: in Python, call the callback's `bake(model)` and "
             "then `save_packed`."
         )
-    described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes or {}))}
+    notes = {KEY: replace(description, settings=None).stored()}
+    described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes))}
     metadata = {name: str(value) for name, value in PACKED.stamp({"format": PACKED_FORMAT, **described}).items()}
     with atomic_write(path) as file:
         file.write(save(tensors, {**metadata, "crc32": _checksum(tensors, metadata)}))
@@ -153,8 +153,9 @@ def pack_state(
 def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> PackingReport:
     """Save the state dict of `model` with one bit for each binary weight, two for a ternary one, and all else as it is.
 
-    The levels are found from the weights themselves; during training, from those that are validated. The file is
-    written whole or not at all.
+    The levels are found from the weights themselves; during training, from those that are validated. The file, at a
+    path or a URL, is written whole or not at all. It says which of our networks it holds and, for a classifier, what
+    the classes are and how images are prepared.
 
     Returns:
         A report that prints, with the keys of the `binary` and `ternary` weights, and of those with `more_levels`.
@@ -167,7 +168,7 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> PackingReport
     ['1.weight']
     """
     with as_validated(model):
-        report = pack_state(model.state_dict(), path)
+        report = pack_state(model.state_dict(), path, Description.of(model))
     if report.more_levels:
         warn(
             f"These weights have more than three levels, so they are stored as they are: "
@@ -194,7 +195,8 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
     tensors, metadata = read_safetensors(path)
     if not is_packed(tensors, metadata):
         raise UsageError(f"{path} is a safetensors file, but was not written by `save_packed`. Use `load_weights`.")
-    load_state(model, unpacked(tensors, metadata, path)[0], path)
+    state, notes = unpacked(tensors, metadata, path)
+    load_state(model, state, Description.find(notes, state), path)
 
 
 def is_packed(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.packing import is_packed, unpacked
 from lightning_utils.binary.training.record import KEY, Record
+from lightning_utils.checkpoints.description import Description
 from lightning_utils.checkpoints.reading import is_safetensors, read_checkpoint, read_safetensors
-from lightning_utils.checkpoints.state import NORMALIZATION, by_plain_key, under_our_names
+from lightning_utils.checkpoints.state import NORMALIZATION, by_plain_key, load_state, under_our_names
 from lightning_utils.checkpoints.weights import state_dict_in
 
 
@@ -23,20 +24,30 @@ class WeightsFile:
         path: Where it is.
         state: Its state dict, in which low-bit weights are baked unless their run had `keep_real`.
         rest: All that a checkpoint holds, or the notes of a packed file.
+        description: What it says of itself.
     """
 
     path: str | os.PathLike[str]
     state: Mapping[str, Any]
-    rest: Mapping[str, Any] = field(default_factory=dict)
+    rest: Mapping[str, Any]
+    description: Description
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], weights_only: bool = True) -> "WeightsFile":
         """The kind of file is told from its content."""
-        if is_safetensors(path):
-            tensors, metadata = read_safetensors(path)
-            return cls(path, *unpacked(tensors, metadata, path)) if is_packed(tensors, metadata) else cls(path, tensors)
-        content = read_checkpoint(path, weights_only)
-        return cls(path, state_dict_in(content, path), content if isinstance(content, Mapping) else {})
+        state: Mapping[str, Any]
+        if not is_safetensors(path):
+            content = read_checkpoint(path, weights_only)
+            state, rest = state_dict_in(content, path), content if isinstance(content, Mapping) else {}
+            return cls(path, state, rest, Description.find(rest, state))
+        state, metadata = read_safetensors(path)
+        if not is_packed(state, metadata):
+            return cls(path, state, {}, Description())
+        state, rest = unpacked(state, metadata, path)
+        description = Description.find(rest, state)
+        if "description" not in rest and all(key.startswith(("net.", "normalize.")) for key in state):
+            description = replace(description, is_classifier=True)  # as far as a file of 0.1 or 0.2 shows
+        return cls(path, state, rest, description)
 
     @property
     def _record(self) -> Record | None:
@@ -56,11 +67,24 @@ class WeightsFile:
             )
         return self
 
-    def apart_from_normalization(self, net: nn.Module) -> tuple[dict[str, Any], tuple[Tensor, Tensor] | None]:
-        """The state dict for `net`, and the mean and std that the file holds for the images before they reach it."""
+    @property
+    def normalization(self) -> tuple[list[float], list[float]] | None:
+        """The mean and std that the weights include, as our layer or as RobustBench's buffers."""
+        keys = {key.removeprefix("model."): full for key, full in by_plain_key(self.state).items()}
+        for names in (NORMALIZATION, ("mu", "sigma")):
+            if set(names) <= keys.keys():
+                mean, std = (self.state[keys[name]].flatten().tolist() for name in names)
+                return mean, std
+        return None
+
+    @property
+    def shows_its_normalization(self) -> bool:
+        """Whether it has one, or is known to have none. Of a network alone, one cannot know what stood before it."""
+        return self.normalization is not None or self.description.is_classifier
+
+    def load_without_normalization(self, net: nn.Module, *, new_head: bool = False) -> list[str]:
+        """Load into `net` as `load_state` does, but for a normalization that `net` has no layer for."""
         state = dict(under_our_names(net, self.state))
-        keys = by_plain_key(state)
-        if not set(NORMALIZATION) <= keys.keys() or NORMALIZATION[0] in by_plain_key(net.state_dict()):
-            return state, None
-        mean, std = (state.pop(keys[name]) for name in NORMALIZATION)
-        return state, (mean, std)
+        if NORMALIZATION[0] not in by_plain_key(net.state_dict()):
+            state = {key: state[key] for plain, key in by_plain_key(state).items() if plain not in NORMALIZATION}
+        return load_state(net, state, self.description, self.path, new_head=new_head)

@@ -1,22 +1,32 @@
 """Robust accuracy for any classifier."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lightning_utils._common.arguments import whole_number
-from lightning_utils._common.batches import images_and_labels
+from lightning_utils._common.batches import Served, images_and_labels, served_by
 from lightning_utils._common.checks import PendingChecks, check_range
 from lightning_utils._common.devices import seeded
 from lightning_utils._common.errors import UsageError, WrongTypeError, warn
+from lightning_utils._common.monitors import refuse_to_keep_the_worst
 from lightning_utils._common.requirements import refuse_mixed_imports
-from lightning_utils._common.scores import are_probabilities, as_logits, scores_of
-from lightning_utils.attacks.base import Attack, run_attack
-from lightning_utils.attacks.masking import verify_no_softmax, warn_of_binary_activations
+from lightning_utils._common.scores import as_logits, scores_of
+from lightning_utils.attacks import PGD, AdvertorchAttack, AutoAttack
+from lightning_utils.attacks.base import Attack, have_one_budget, run_attack
+from lightning_utils.attacks.masking import (
+    ADD_SQUARE,
+    check_no_binary_activations,
+    check_plain_cross_entropy,
+    collecting_doubts,
+)
 from lightning_utils.callbacks.spread import SpreadSample
 from lightning_utils.metrics.topk import is_right
 
@@ -24,8 +34,10 @@ from lightning_utils.metrics.topk import is_right
 class AdversarialEvaluation(Callback):
     """Log `val_<name>_top1` and `test_<name>_top1`: the fraction of images that are right both clean and attacked.
 
-    The module's `forward` must map images in [0, 1] to scores. Batches are `(images, labels, ...)`, or dicts
-    with keys such as "image" and "label".
+    The module's `forward` must map images to scores. Batches are `(images, labels, ...)`, or dicts with keys such as
+    "image" and "label". The images lie in [0, 1], unless one of our DataModules has normalized them.
+
+    In `test`, a figure that is known to overstate robustness is refused. In validation it gets a warning.
 
     Args:
         attack: Any callable `(model, images, labels) -> images`.
@@ -49,6 +61,10 @@ class AdversarialEvaluation(Callback):
         self._counts: list[Tensor] = []
         self._samples: list[SpreadSample | None] = []
         self._checks = PendingChecks()
+        self._served: list[Served | None] = []
+        # In a test: why the attack's gradients mislead, and for each dataloader and batch which images withstood it.
+        self._doubts: list[str] = []
+        self._withstood: list[list[Tensor]] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         refuse_mixed_imports(self, trainer)
@@ -59,20 +75,39 @@ class AdversarialEvaluation(Callback):
             raise WrongTypeError(
                 f"AdversarialEvaluation needs {type(pl_module).__name__} to have a `forward` from images to scores."
             )
+        if stage == "fit":
+            refuse_to_keep_the_worst(trainer, lambda name: name.partition("/")[0] == f"val_{self.name}_top1")
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._reset(len(loaders), pl_module.device)
+        self._reset(trainer.val_dataloaders, pl_module.device)
         if trainer.state.fn == "fit" and (limit := self.max_val_batches) is not None:
             self._samples = [SpreadSample(limit, count) if limit < count else None for count in loaders]
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._reset(len(trainer.num_test_batches), pl_module.device)
+        self._reset(trainer.test_dataloaders, pl_module.device)
+        if shortfall := getattr(self.attack, "_shortfall", None):
+            raise UsageError(f"{self._refusal} {shortfall}")
 
-    def _reset(self, loaders: int, device: torch.device) -> None:
-        self._counts = [torch.zeros(4, dtype=torch.long, device=device) for _ in range(loaders)]
-        self._samples = [None] * loaders
-        self._checks = PendingChecks()
+    def _reset(self, loaders: Any, device: torch.device) -> None:
+        combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "sequential")
+        self._served = [served_by(loader) for loader in combined.flattened]
+        self._counts = [torch.zeros(4, dtype=torch.long, device=device) for _ in self._served]
+        self._samples, self._withstood = [None for _ in self._served], [[] for _ in self._served]
+        self._checks, self._doubts = PendingChecks(), []
+
+    @property
+    def _refusal(self) -> str:
+        return f"test_{self.name}_top1 would be too high, so it is not logged."
+
+    @property
+    def _needs_gradients(self) -> bool:
+        return getattr(self.attack, "needs_gradients", True)
+
+    def _helpers(self, trainer: Trainer) -> list["AdversarialEvaluation"]:
+        """The evaluations beside this one whose attacks need no gradients and, as far as is known, have its budget."""
+        others = [x for x in trainer.callbacks if isinstance(x, AdversarialEvaluation) and not x._needs_gradients]  # type: ignore[attr-defined]
+        return [other for other in others if have_one_budget(other.attack, self.attack)]
 
     def on_validation_batch_end(
         self,
@@ -97,21 +132,43 @@ class AdversarialEvaluation(Callback):
             return
         # Random starts repeat from one evaluation to the next, and do not disturb the training's draws.
         seed = (torch.initial_seed() + batch_idx * trainer.world_size + trainer.global_rank) % 2**63
-        with seeded(seed, images.device), self._checks.collecting():
+        with seeded(seed, images.device), self._checks.collecting(), self._judging(trainer):
+            with trainer.precision_plugin.forward_context():
+                before = scores_of(pl_module(images))
+                if trainer.testing and batch_idx == 0 and getattr(self.attack, "noise_draws", 1) == 1:
+                    self._refuse_noise(before, scores_of(pl_module(images)))
             # Outside autocast: coarse gradients would weaken the attack.
-            attacked = run_attack(self.attack, pl_module, images, labels)
+            attacked = run_attack(self.attack, pl_module, images, labels, self._served[loader])
             check_range(attacked.isnan().any().float(), self._verify_no_nan)
             with trainer.precision_plugin.forward_context():
-                before, after = scores_of(pl_module(images)), scores_of(pl_module(attacked))
-            if not isinstance(self.attack, Attack):  # an `Attack` makes these two checks itself
-                check_range(are_probabilities(before).float(), verify_no_softmax)
-                warn_of_binary_activations(pl_module)
+                after = scores_of(pl_module(attacked))
             was_right = is_right(before, labels)
             robust, change = was_right & is_right(after, labels), _margin(after, labels) - _margin(before, labels)
+            if self._needs_gradients and not isinstance(self.attack, PGD | AdvertorchAttack):
+                check_plain_cross_entropy(before, robust, undoes_softmax=isinstance(self.attack, AutoAttack))
+            if self._needs_gradients and not isinstance(self.attack, Attack):  # an `Attack` checks that itself
+                check_no_binary_activations(pl_module)
+            if batch_idx == 0:  # most mistakes show at once, and an attack on all batches may take hours
+                self._checks.run()
+        self._withstood[loader] += [robust] * trainer.testing
         kinds = [torch.ones_like(robust), robust, was_right & (change < 0), was_right & (change > 0)]
         self._counts[loader] += torch.stack(kinds).sum(1).to(pl_module.device)
-        if batch_idx == 0:  # most mistakes show at once, and an attack on all batches may take hours
-            self._checks.run()
+
+    @contextmanager
+    def _judging(self, trainer: Trainer) -> Iterator[None]:
+        """In a test, a doubt about the gradients is a refusal, unless an attack that needs none runs too."""
+        with collecting_doubts(self._doubts) if trainer.testing else nullcontext():
+            yield
+        is_covered = not self._needs_gradients or self._helpers(trainer)
+        if doubts := [each for each in self._doubts if not (is_covered and each.endswith(ADD_SQUARE))]:
+            raise UsageError(f"{self._refusal} {doubts[0]}")
+
+    def _refuse_noise(self, scores: Tensor, again: Tensor) -> None:
+        if (scores - again).abs().amax() > 1e-3 * scores.abs().amax():
+            raise UsageError(
+                f"{self._refusal} The model draws noise: it gives the same images other scores each time, so an attack "
+                "must average over that. Use `PGD(noise_draws=20)`, or turn the noise off in eval mode."
+            )
 
     def _verify_no_nan(self, _: float, has_nan: float) -> None:
         if has_nan:
@@ -121,21 +178,43 @@ class AdversarialEvaluation(Callback):
         for loader, sample in enumerate(self._samples):
             for part in sample.rest() if sample is not None else ():
                 self._attack(trainer, pl_module, *part, -1, loader)
-        self._checks.run()
+        with self._judging(trainer):
+            self._checks.run()
+        for helper in self._helpers(trainer) if self._needs_gradients and _on_any_rank(trainer, self._doubts) else []:
+            rank_zero_info(
+                f"Gradients mislead here, so test_{self.name}_top1 counts only images that withstand {helper.name} too."
+            )
+            for counts, ours, theirs in zip(self._counts, self._withstood, helper._withstood, strict=True):
+                ours[:] = map(torch.logical_and, ours, theirs)
+                counts[1] = sum(each.sum() for each in ours)
         counts = trainer.strategy.reduce(torch.stack(self._counts), reduce_op="sum")
         for index, (total, robust, harmed, helped) in enumerate(counts.tolist()):
             suffix = f"/dataloader_idx_{index}" if len(counts) > 1 else ""
             name = f"{'test' if trainer.testing else 'val'}_{self.name}_top1{suffix}"
-            if robust and (helped > harmed or not harmed) and not trainer.sanity_checking:
-                warn(
-                    f"{self.attack!r} {'helps the model on more images than it harms' if helped else 'harms no image'}"
-                    f", so {name} may say nothing of robustness. Check its budget, and that it leads away from the "
-                    "labels that it is given."
-                )
+            if robust and not trainer.sanity_checking:
+                self._check_effect(trainer, name, harmed, helped)
             if total:
                 pl_module.log(name, robust / total, prog_bar=True, sync_dist=True, add_dataloader_idx=False)
 
+    def _check_effect(self, trainer: Trainer, name: str, harmed: int, helped: int) -> None:
+        """AutoAttack and the attacks that need no gradient return an image unchanged where they fail."""
+        may_do_nothing = isinstance(self.attack, AutoAttack) or not self._needs_gradients
+        if getattr(self.attack, "eps", None) == 0 or (helped <= harmed and (harmed or may_do_nothing)):
+            return
+        message = (
+            f"{self.attack!r} {'helps the model on more images than it harms' if helped else 'harms no image'}, so "
+            f"{name} says nothing of robustness. Check its budget, and that it leads away from the labels that it gets."
+        )
+        is_beyond_chance = helped - harmed >= 3 * math.sqrt(helped + harmed)
+        if trainer.testing and not may_do_nothing and is_beyond_chance:
+            raise UsageError(message)
+        warn(message)
+
     on_test_epoch_end = on_validation_epoch_end
+
+
+def _on_any_rank(trainer: Trainer, found: object) -> bool:
+    return trainer.testing and trainer.strategy.reduce_boolean_decision(bool(found), all=False)
 
 
 def _margin(scores: Tensor, labels: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _IS_FOLDER = 0x10
 _TRUST = "Save `model.state_dict()` instead or, if you trust the file, set `weights_only` to false"
 
 
-def _opened(path: AnyPath) -> IO[bytes]:
+def open_seekable(path: AnyPath) -> IO[bytes]:
     """A file in which one can seek, which not every server allows."""
     if local := local_path(path):
         return open(local, "rb")
@@ -56,7 +56,7 @@ def read_safetensors(path: AnyPath) -> tuple[dict[str, Tensor], dict[str, str]]:
     from safetensors import SafetensorError
     from safetensors.torch import load
 
-    with _opened(path) as file:
+    with open_seekable(path) as file:
         content = file.read()
     try:
         tensors = load(content)
@@ -84,7 +84,7 @@ def read_checkpoint(path: AnyPath, weights_only: bool = True) -> Any:
     # Leaving `safe_globals` removes its entries, also those that the user had allowed before.
     known = torch.serialization.get_safe_globals()
     allowed = [entry for entry in _harmless_globals() if entry not in known]
-    with _opened(path) as file, torch.serialization.safe_globals(allowed):
+    with open_seekable(path) as file, torch.serialization.safe_globals(allowed):
         start = file.read(2)
         if not (is_intact_archive(file) if start == _ZIP else start.startswith(_PICKLE)):
             raise UsageError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.")

@@ -1,21 +1,21 @@
 """Fit a state dict to a model, whatever wraps either, and load all of it or nothing."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils.checkpoints.description import Description
+from lightning_utils.checkpoints.networks import check_variants, without_wrappers
 
 NORMALIZATION = ("normalize.mean", "normalize.std")
-_WRAPPERS = re.compile(r"^((module|net)\.)+")
 
 
 def by_plain_key(keys: Iterable[str]) -> dict[str, str]:
     """Map each key without its wrappers to the key, unless that would make two keys the same."""
     compiled = {str(key).replace("_orig_mod.", ""): key for key in keys}
-    plain = {_WRAPPERS.sub("", short): key for short, key in compiled.items()}
+    plain = {without_wrappers(short): key for short, key in compiled.items()}
     if len(plain) == len(compiled):
         return plain
     return {short.removeprefix("module."): key for short, key in compiled.items()}
@@ -53,11 +53,14 @@ def _keys_of_another_head(present: Mapping[str, Any], missing: list[str], missha
     return missing if set(missing) == in_last != set(present) else []
 
 
-def load_state(model: nn.Module, state: Mapping[str, Any], source: object, *, new_head: bool = False) -> list[str]:
+def load_state(
+    model: nn.Module, state: Mapping[str, Any], description: Description, source: object, *, new_head: bool = False
+) -> list[str]:
     """Load all of `state` into `model`, or change nothing.
 
     With `new_head`, a last layer that is absent or has other outputs is left as it is, and its keys are returned.
     """
+    check_variants(description.networks, model, source)
     state, present = under_our_names(model, state), model.state_dict()
     present.update(_normalization_entries(model, state))
     ours, theirs = by_plain_key(present), by_plain_key(state)
@@ -78,6 +81,9 @@ def load_state(model: nn.Module, state: Mapping[str, Any], source: object, *, ne
         )
     present.update({key: value for key, value in matched.items() if key not in head})
     model.load_state_dict(present)
+    for module in model.modules():
+        if hasattr(type(module), "_preparation"):  # an ImageClassifier
+            module._preparation = description.data  # type: ignore[assignment]
     return head
 
 

@@ -3,38 +3,47 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from torchmetrics import MetricCollection
 
 from lightning_utils._common.arguments import real_number, whole_number
-from lightning_utils._common.batches import CropBatch, images_of, scores_over_views
+from lightning_utils._common.batches import CropBatch, Served, images_of, scores_over_views, served_by
 from lightning_utils._common.checks import PendingChecks
-from lightning_utils._common.errors import UsageError, WrongTypeError, warn
+from lightning_utils._common.errors import UsageError, WrongTypeError
+from lightning_utils._common.plain import plain
 from lightning_utils._common.progress import run_progress
 from lightning_utils._common.scores import scores_of
 from lightning_utils._lightning.loop import batches_done
+from lightning_utils._lightning.modules import is_built_from_a_config
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.binary.bop import ModelParameters
 from lightning_utils.binary.helpers import binary_parameter_groups
+from lightning_utils.checkpoints.description import KEY, Description
+from lightning_utils.checkpoints.networks import check_variants, networks_in_model
+from lightning_utils.classifier.modes import Modes
+from lightning_utils.classifier.schedulers import NEVER, TimmScheduler, scheduler_config, step_timms, with_plain_options
+from lightning_utils.data.preparation import prepared
 from lightning_utils.metrics.counts import checked_labels
 from lightning_utils.metrics.loss import MeanLoss
 from lightning_utils.metrics.topk import TopKAccuracy
-from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes
+from lightning_utils.models.normalize import NormalizeByChannelMeanStd, normalizes, refuse_to_normalize_twice
 from lightning_utils.objectives import Objective
+from lightning_utils.runs.describe import DescribeRun
+from lightning_utils.runs.settings import layers_without_weights
 from lightning_utils.schedules import Schedule
 
-_NEVER = 2**62  # a scheduler's `frequency`, in epochs, at which Lightning never steps it
 _IGNORED_LABEL = -100  # the label that `cross_entropy` skips
 
 
@@ -48,13 +57,6 @@ def _arguments_not_to_save(frame: Any) -> list[str]:
         k for k, v in given.items() if isinstance(v, nn.Module | Attack | Schedule | Objective) or id(v) in passed_on
     ]
     return [*objects, *live, *(name for level in levels for name in level if name not in given)]
-
-
-def _lacks_its_length(make: Callable) -> bool:
-    """Whether a scheduler takes `total_steps` or `epochs`, as OneCycleLR does, and has been given neither."""
-    defaults = {name: parameter.default for name, parameter in inspect.signature(make).parameters.items()}
-    options = defaults | getattr(make, "keywords", {})  # the command line's partial has no signature of its own
-    return all(options.get(name, 0) is None for name in ("total_steps", "epochs"))
 
 
 def _check_objective(objective: object, label_smoothing: float, has_warmup_without_attack: bool) -> None:
@@ -79,9 +81,9 @@ class ImageClassifier(LightningModule):
         mean: Each channel's mean. Leave it out, with `std`, if the images come normalized.
         std: Each channel's standard deviation.
         optimizer: Makes the optimizer from the parameters.
-        lr_scheduler: A schedule that spans the run, such as CosineSchedule, or what makes one of torch's
-            schedulers from the optimizer. By default the rate is constant.
-        lr_interval: When one of torch's schedulers steps. By default OneCycleLR and CyclicLR do at each
+        lr_scheduler: A schedule that spans the run, such as CosineSchedule, or what makes a scheduler of torch,
+            timm or transformers from the optimizer. By default the rate is constant.
+        lr_interval: When such a scheduler steps. By default those that count steps, such as OneCycleLR, do at each
             step, and the others at each epoch.
         label_smoothing: The share of the training target that is spread over all classes.
         attack: Train on the images that this attack returns.
@@ -100,7 +102,11 @@ class ImageClassifier(LightningModule):
     torch.Size([2, 10])
     """
 
-    __jit_unused_properties__ = [*LightningModule.__jit_unused_properties__, "_pending_checks"]  # noqa: RUF012
+    __jit_unused_properties__ = [  # noqa: RUF012
+        *LightningModule.__jit_unused_properties__,
+        *("_pending_checks", "_attached", "_served", "class_names"),
+    ]
+    _preparation = None  # of the last `fit` or file, as a Preparation
 
     def __init__(
         self,
@@ -110,7 +116,7 @@ class ImageClassifier(LightningModule):
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         optimizer: Callable[[Iterable], Optimizer] = torch.optim.Adam,
-        lr_scheduler: Schedule | Callable[[Optimizer], LRScheduler] | None = None,
+        lr_scheduler: Schedule | Callable[[Optimizer], LRScheduler | TimmScheduler] | None = None,
         lr_interval: Literal["step", "epoch"] | None = None,
         label_smoothing: float = 0.0,
         attack: Attack | Callable | None = None,
@@ -127,6 +133,8 @@ class ImageClassifier(LightningModule):
             )
         if lr_interval not in (None, "step", "epoch"):
             raise UsageError(f'`lr_interval` must be "step" or "epoch", got {lr_interval!r}.')
+        if lr_interval == "epoch" and isinstance(lr_scheduler, Schedule):
+            raise UsageError(f"{type(lr_scheduler).__name__} changes the rate at each step. Leave `lr_interval` out.")
         if objective is not None:
             _check_objective(objective, label_smoothing, bool(attack_warmup_epochs) and attack is None)
         self.normalize: nn.Module = nn.Identity()
@@ -138,19 +146,17 @@ class ImageClassifier(LightningModule):
             self.normalize = NormalizeByChannelMeanStd(mean, std)
             mean, std = self.normalize.mean.tolist(), self.normalize.std.tolist()
         self.net = net
-        # The arguments are rebound to plain types, which `save_hyperparameters` reads and `weights_only` can load.
+        # The arguments are rebound to plain types, which `save_hyperparameters` reads for the loggers.
         self.num_classes = num_classes = whole_number("num_classes", num_classes)
         self.label_smoothing = label_smoothing = real_number("label_smoothing", label_smoothing, 1)
         self.attack_warmup_epochs = attack_warmup_epochs = real_number("attack_warmup_epochs", attack_warmup_epochs)
         self.attack, self.objective = attack, objective
-        if binary_group is not None:
-            binary_group = {name: x.tolist() if isinstance(x, np.generic) else x for name, x in binary_group.items()}
-        self._binary_group = binary_group
-        self._make_optimizer, self._lr_scheduler, self._lr_interval = optimizer, lr_scheduler, lr_interval
+        self._binary_group, self._lr_interval = plain(binary_group), lr_interval
+        self._make_optimizer, self._lr_scheduler = with_plain_options(optimizer), with_plain_options(lr_scheduler)
         self.save_hyperparameters(ignore=_arguments_not_to_save(inspect.currentframe()))
-        if "_instantiator" in self.hparams:  # LightningCLI describes those objects in plain dicts
+        if is_built_from_a_config(self.hparams):
             self.save_hyperparameters()
-        self.hparams.update({k: v.tolist() for k, v in self.hparams.items() if isinstance(v, np.ndarray | np.generic)})
+        self.hparams.update(plain(dict(self.hparams)))
 
         metrics = MetricCollection({f"top{k}": TopKAccuracy(num_classes, k) for k in (1, 5)})
         self.val_metrics, self.test_metrics = metrics.clone("val_"), metrics.clone("test_")
@@ -174,15 +180,24 @@ class ImageClassifier(LightningModule):
         else:  # A script cannot ask whether a tuple has names, so a plain one is left to `method="trace"`.
             return output.logits
 
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each score, if they are known from the last `fit` or from the file that was loaded."""
+        return vars(self).get("_class_names") or (self._preparation and list(self._preparation.class_names))
+
+    @class_names.setter
+    def class_names(self, names: list[str]) -> None:
+        self._class_names = names
+
+    def prepare(self, image: Image.Image) -> Tensor:
+        """Return an image as `(C, H, W)`: decoded, resized and normalized as the test images of its training were."""
+        return prepared(image, self._preparation).to(self.device).type(self.dtype)
+
     def _check_range(self, images: Tensor) -> None:
         # Our DataModules refuse to normalize twice. Other data is judged by its first batch.
         if not self._range_checked and isinstance(self.normalize, NormalizeByChannelMeanStd):
+            refuse_to_normalize_twice(images, self.normalize, "ImageClassifier's `mean` and `std`")
             self._range_checked = True
-            if images.amin() < -0.4:
-                warn(
-                    f"The images reach {images.amin():.2f}, as if they were normalized already, and ImageClassifier "
-                    "would normalize them twice. If so, leave out its `mean` and `std`."
-                )
 
     def _scores(self, images: Tensor) -> Tensor:
         self._check_range(images)
@@ -197,6 +212,17 @@ class ImageClassifier(LightningModule):
     def _pending_checks(self) -> PendingChecks:
         return PendingChecks()
 
+    @property
+    def _attached(self) -> Trainer | None:
+        with suppress(RuntimeError):
+            return self.trainer
+        return None
+
+    @property
+    def _served(self) -> Served | None:
+        """How the training images come, for an attack or an objective."""
+        return served_by(getattr(self._attached, "train_dataloader", None))
+
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         images, labels = batch[:2]
         if not (labels.is_cpu or labels.is_cuda or labels.is_floating_point()):
@@ -206,11 +232,11 @@ class ImageClassifier(LightningModule):
             epochs = self.current_epoch + (batch_idx + 1) / self.trainer.num_training_batches
             fraction = epochs / self.attack_warmup_epochs if self.attack_warmup_epochs else 1.0
             with self._pending_checks.collecting():
-                images = run_attack(weakened(self.attack, fraction), self, images, labels)
+                images = run_attack(weakened(self.attack, fraction), self, images, labels, self._served)
         loss = self._training_loss(images, labels)
         # With `prog_bar=True`, Lightning would wait for the device at every step, even if no bar is shown.
         self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(images))
-        if not loss.is_cpu and self._trainer is not None:
+        if not loss.is_cpu and self._attached is not None:
             self._read_from_device(loss, batch_idx)
         return loss
 
@@ -279,14 +305,50 @@ class ImageClassifier(LightningModule):
         if isinstance(make, Schedule):
             spanning = LambdaLR(optimizer, partial(self._next_factor, make))
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": spanning, "interval": "step"}}
-        scheduler = make(optimizer, **({"total_steps": self._total_steps()} if _lacks_its_length(make) else {}))
-        interval = self._lr_interval or ("step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch")
-        config: dict[str, Any] = {"scheduler": scheduler, "interval": interval}
-        if isinstance(scheduler, ReduceLROnPlateau):
-            # Lightning can count only epochs or batches, so for any other rhythm `on_validation_end` steps it.
-            epochs = self.trainer.check_val_every_n_epoch if interval == "epoch" else None
-            config.update(monitor="val_loss", interval="epoch", frequency=epochs or _NEVER)
+        config = scheduler_config(make, optimizer, self._lr_interval, self.trainer, self._total_steps)
         return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if hasattr(scheduler, "step_update"):
+            step_timms(scheduler, self.trainer, metric)
+        else:
+            super().lr_scheduler_step(scheduler, metric)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        optimizers = getattr(self._attached, "optimizers", [])
+        if any(getattr(optimizer, "is_second_order", False) for optimizer in optimizers):  # as timm marks Adahessian
+            kwargs = {"create_graph": True, **kwargs}
+        super().backward(loss, *args, **kwargs)
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        present = set(map(type, getattr(self._attached, "callbacks", [])))
+        return [kind() for kind in (Modes, DescribeRun) if kind not in present]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Callbacks are not asked for a file of weights alone.
+        checkpoint.setdefault(KEY, Description.of(self).stored())
+        for callback in getattr(self._attached, "callbacks", []):
+            if isinstance(callback, Modes):
+                callback.on_save_checkpoint(self.trainer, self, checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        description = Description.find(checkpoint, checkpoint.get("state_dict", {}))
+        check_variants(description.networks, self, "The checkpoint")
+        self._preparation = description.data
+
+    def _settings(self) -> dict[str, Any]:
+        """What decides the weights, beside the hyperparameters. Those of a config may describe `net` further."""
+        net = self.hparams.get("net")
+        options = {**net.get("init_args", {}), **net.get("dict_kwargs", {})} if isinstance(net, dict) else {}
+        options |= networks_in_model(self.net).get("", {}).get("arguments", {})
+        return {
+            "net": type(getattr(self.net, "_orig_mod", self.net)).__name__,
+            **{f"net.{name}": value for name, value in options.items()},
+            "net.layers_without_weights": layers_without_weights(self.net),
+            "lr_scheduler": self._lr_scheduler,
+            "attack": self.attack,
+            "objective": self.objective,
+        }
 
     def on_train_start(self) -> None:
         trainer, data = self.trainer, getattr(self.trainer, "datamodule", None)
@@ -302,7 +364,7 @@ class ImageClassifier(LightningModule):
     def on_validation_end(self) -> None:
         trainer = self.trainer
         for config in trainer.lr_scheduler_configs if trainer.state.fn == "fit" and not trainer.sanity_checking else ():
-            if config.frequency == _NEVER:
+            if config.frequency == NEVER:
                 self.lr_scheduler_step(config.scheduler, trainer.callback_metrics["val_loss"])
 
     def _optimizer(self) -> Optimizer:
@@ -322,9 +384,9 @@ class ImageClassifier(LightningModule):
         """The factor at the middle of the next step, so that neither the first nor the last has rate 0."""
         trainer = self.trainer
         if not steps_taken:
-            return schedule.factor(min((trainer.global_step + 0.5) / self._total_steps(), 1.0))
+            return float(schedule.factor(min((trainer.global_step + 0.5) / self._total_steps(), 1.0)))
         steps_in_epoch = (batches_done(trainer) - 1) // trainer.accumulate_grad_batches + 1
-        return schedule.factor(run_progress(trainer, steps_in_epoch, ahead=0.5) or 0.0)
+        return float(schedule.factor(run_progress(trainer, steps_in_epoch, ahead=0.5) or 0.0))
 
     def _total_steps(self) -> int:
         total = self.trainer.estimated_stepping_batches

@@ -5,11 +5,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from lightning_utils.cli import export
-from lightning_utils.cli.application import Application
-from lightning_utils.cli.errors import is_a_fault_in_training, summary
+from jsonargparse import ArgumentError
 
-_SHOW_TRACEBACK = "LIGHTNING_UTILS_TRACEBACK"
+from lightning_utils.cli.config import bounded_configs
+from lightning_utils.cli.errors import SHOW_TRACEBACK, is_a_fault_in_training, summary, summary_of_parsing
+from lightning_utils.cli.export import export
+from lightning_utils.cli.parser import parsing
+from lightning_utils.cli.run import Run
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -19,24 +21,21 @@ def main(args: Sequence[str] | None = None) -> None:
     ...     for seed in seeds:
     ...         main(["fit", "--config", "run.yaml", "--seed_everything", str(seed)])
     """
-    words = list(sys.argv[1:] if args is None else args)
     if "" not in sys.path:
         sys.path.append("")  # so that a config can name a class in a file in the current folder, as under `python -m`
-    with warnings.catch_warnings():
-        # Lightning advises more workers, which would only slow whole-batch loaders down.
-        warnings.filterwarnings("ignore", ".*does not have many workers")
+    run = Run()
+    with warnings.catch_warnings(), bounded_configs():
         # These are about what Lightning itself calls, which the user cannot change.
         warnings.filterwarnings("ignore", ".*LeafSpec")
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"lightning\.")
-        application, is_export = Application(words), words[:1] == ["export"]
         try:
-            if is_export:
-                export.main(words[1:])
-            else:
-                application.run(from_python=args is not None)
+            with parsing(list(sys.argv[1:] if args is None else args)) as request:
+                (export if request.subcommand == "export" else run.run)(request)
+        except ArgumentError as error:
+            print(summary_of_parsing(error), file=sys.stderr)
+            raise SystemExit(2) from None
         except Exception as error:
-            is_raised = args is not None and not is_export
-            if is_raised or os.environ.get(_SHOW_TRACEBACK) or is_a_fault_in_training(error, application.steps_taken):
+            if args is not None or os.environ.get(SHOW_TRACEBACK) or is_a_fault_in_training(error, run.has_trained):
                 raise
-            print(summary(error, _SHOW_TRACEBACK), file=sys.stderr)
+            print(summary(error), file=sys.stderr)
             raise SystemExit(1) from None

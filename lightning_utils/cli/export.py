@@ -1,54 +1,77 @@
 """`export`: from a checkpoint to a file that can be handed on."""
 
-import argparse
 import os
-from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-import fsspec
+import torch
+from torch import nn
 
-from lightning_utils._common.errors import UsageError
+from lightning_utils._common.errors import UsageError, warn
+from lightning_utils._common.files import filesystem_of, local_path
+from lightning_utils.binary import export_onnx
 from lightning_utils.binary.packing import pack_state
 from lightning_utils.binary.weights_file import WeightsFile
-from lightning_utils.cli import onnx
-from lightning_utils.data.preparation import KEY, Preparation
+from lightning_utils.checkpoints.description import KEY
+from lightning_utils.cli import predict, weights
+from lightning_utils.cli.adoption import adopt
+from lightning_utils.cli.model import build, build_model, check_model_suits_data
+from lightning_utils.cli.parser import Request, options_of
+from lightning_utils.models import NormalizeByChannelMeanStd
 
-_ABOUT_ONNX = "An ONNX file holds the network too, so describe that: with the run's `--config`, or `--model.net`."
 
-
-def main(args: Sequence[str]) -> None:
-    """Run `lightning-utils export` with the words that follow it."""
-    parser = argparse.ArgumentParser(
-        "lightning-utils export", description="Pack binary and ternary weights.", epilog=_ABOUT_ONNX
-    )
-    parser.add_argument("checkpoint", help="a checkpoint of a run with BinarizeWeights, or a state dict")
-    parser.add_argument("file", help="what to write: NAME.onnx, or else a packed file for `load_packed` or `--weights`")
-    parser.add_argument("--config", action="append", default=[], help="the run's config, for an ONNX file")
-    parser.add_argument(
-        "--weights_only", choices=["true", "false"], default="true", help="false lets the checkpoint run any code"
-    )
-    options, others = parser.parse_known_args(args)
-    network = [*(f"--config={path}" for path in options.config), *others]
-    if os.path.exists(options.file) and os.path.samefile(options.checkpoint, options.file):
+def export(request: Request) -> None:
+    """Write a packed file or, to a name that ends in `.onnx`, the whole network."""
+    given, path = request.given, request.given.file
+    is_onnx, unused = path.lower().endswith(".onnx"), vars(given).keys() - {"checkpoint", "file", "weights_only"}
+    if refused := sorted(
+        name for name in unused if not is_onnx or (name in ("weights", "ckpt_path") and request.is_typed(name))
+    ):
+        raise UsageError(f"`export` to {path} has no use for {', '.join(refused)}. Leave that out.")
+    source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()
+    paths = [local_path(each) or each for each in (given.checkpoint, path)]
+    if paths[0] == paths[1] or (all(map(os.path.exists, paths)) and os.path.samefile(*paths)):
         raise UsageError("The packed file would replace the checkpoint, and its real weights. Choose another name.")
-    is_onnx = options.file.lower().endswith(".onnx")
-    if is_onnx and not network:
-        raise UsageError(_ABOUT_ONNX)
-    if network and not is_onnx:
-        parser.error(f"only a file whose name ends in .onnx takes {' '.join(network)}")
-
-    source = WeightsFile.read(options.checkpoint, options.weights_only == "true")
     if is_onnx:
-        onnx.write(options.checkpoint, options.file, [*network, "--weights_only", options.weights_only])
-        _print_sizes(source, options.file)
+        _write_onnx(request, source, path)
     else:
-        preparation = Preparation.among(source.rest)
-        report = pack_state(source.state, options.file, {KEY: preparation.stored()} if preparation else None)
-        _print_sizes(source, options.file)
-        print(report)
+        print(pack_state(source.state, path, source.description))
+    floats, (before, after) = sum(x.nbytes for x in source.state.values()), map(_size_of, (given.checkpoint, path))
+    print(f"{source.path}: {before:,} bytes, of which {floats:,} are the float state dict")
+    print(f"{path}: {after:,} bytes, {floats / after:.1f}x smaller than that state dict")
 
 
-def _print_sizes(source: WeightsFile, path: str) -> None:
-    weights, written = sum(tensor.nbytes for tensor in source.state.values()), os.path.getsize(os.path.expanduser(path))
-    whole = fsspec.core.url_to_fs(source.path)[0].size(source.path)
-    print(f"{source.path}: {whole:,} bytes, of which {weights:,} are the float state dict")
-    print(f"{path}: {written:,} bytes, {weights / written:.1f}x smaller than that state dict")
+def _size_of(path: str) -> int:
+    filesystem, inner = filesystem_of(path)
+    return filesystem.size(inner)
+
+
+def _write_onnx(request: Request, source: WeightsFile, path: str) -> None:
+    adopt(request, source, is_resumed=False)
+    options, known = request.options(), source.description.data
+    if "objective" in options_of(options.model):
+        options_of(options.model).objective = None  # only training needs it, and its teacher may be large or gone
+    needs_data = known is None or known.dims is None or known.test_transforms is not None
+    configured = build(request, "data", options.data) if needs_data and options.data else None
+    trained = predict.preparation_for(source, configured)
+    data = predict.new_images([torch.zeros(trained.dims or (), dtype=torch.uint8)], trained, source, configured, None)
+    model: Any = build_model(
+        request, options.model, data, lambda: weights.statistics_for(options.model, data, source, request, True)
+    )
+    check_model_suits_data(model, data)
+    weights.load_into(model, source, to_train=False)
+    if trained.normalization is not None:
+        mean, std = (torch.tensor(values).expand(data.in_channels) for values in trained.normalization)
+        model = nn.Sequential(NormalizeByChannelMeanStd(mean, std), model)
+        trained = trained.with_normalization_inside()
+    if trained.test_transforms is not None:
+        warn(f"The file cannot hold the run's {trained.test_transforms}. Apply that to its input.")
+    if trained.eval_crops > 1:
+        warn(f"The run scored {trained.eval_crops} views of each image. The file scores the one it gets.")
+    metadata = {
+        KEY: replace(source.description, data=trained, settings=None).stored(),
+        "preparation": {name: getattr(trained, name) for name in ("dims", "decoding", "eval_crops", "test_transforms")},
+    }
+    image = data.dataset_test[0][0]
+    example = image[:1] if trained.eval_crops > 1 else image[None]
+    export_onnx(model, example, path, class_names=trained.class_names, metadata=metadata)

@@ -1,29 +1,29 @@
 """`predict`: a table of classes, for the test split or for new images."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_utils._common.batches import class_names_of
+from lightning_utils._common.batches import class_names_of, images_of, scores_over_views
 from lightning_utils._common.errors import MissingFileError, UsageError, warn
+from lightning_utils._common.files import open_file
 from lightning_utils._common.scores import as_logits, scores_of
 from lightning_utils._common.tables import numbered_paths, write_table
 from lightning_utils.binary.weights_file import WeightsFile
-from lightning_utils.callbacks import TemplateCheckpoint
-from lightning_utils.checkpoints.path import state_file
+from lightning_utils.checkpoints.description import Preparation
 from lightning_utils.data import Contents, Facts, ImageDataModule, Samples
-from lightning_utils.data.preparation import Preparation, printed
+from lightning_utils.data.preparation import facts_of, preparation_of, printed
 from lightning_utils.data.sources.files import Folder
 from lightning_utils.data.sources.image_files import images_among
+from lightning_utils.runs.describe import check_normalization
 
 
 @dataclass(eq=False, repr=False)
@@ -36,42 +36,28 @@ class NewImages(ImageDataModule):
 
     @property
     def facts(self) -> Facts:
-        return self.preparation.facts()
+        return facts_of(self.preparation)
 
     def read(self) -> Contents:
         return Contents(test=Samples(list(self.files), [0] * len(self.files)))
 
 
-def any_checkpoint_of_the_run(trainer: Trainer, ckpt_path: str | os.PathLike) -> str:
-    """A checkpoint to read the description of the images from, which is the same in all files of a run.
-
-    Lightning resolves "last" and "best" only later, so for those a file of a TemplateCheckpoint stands in.
-    """
-    if (path := os.fspath(ckpt_path)) not in ("last", "best"):
-        return state_file(path)
-    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, TemplateCheckpoint)]
-    if found := [file for saver in savers for file in saver.files.newest()]:
-        return state_file(found[-1])
-    raise MissingFileError(f"`--ckpt_path {path}` finds no file of a TemplateCheckpoint. Give the checkpoint's path.")
-
-
 def new_images(
-    find: Callable[[Preparation], Sequence[Any]], weights: WeightsFile, configured: Any, cache_dir: str
+    images: Sequence[Any], preparation: Preparation, file: WeightsFile, configured: Any, cache_dir: str | None
 ) -> NewImages:
-    """A DataModule of the images that `find` returns, prepared as `weights` describes.
+    """A DataModule of `images`, prepared as those of `file` were.
 
     The `configured` DataModule supplies what a file does not hold: `test_transforms` and the batch size.
     """
-    preparation = Preparation.among(weights.rest) or _as_configured(weights, configured)
     transform = getattr(configured, "test_transforms", None) if preparation.test_transforms else None
     if printed(transform) != preparation.test_transforms:
         raise UsageError(
-            f"The test images of {weights.path} went through {preparation.test_transforms}, which a file cannot hold. "
+            f"The test images of {file.path} went through {preparation.test_transforms}, which a file cannot hold. "
             f"Pass the run's config, with those `test_transforms`. This one has {printed(transform)}."
         )
     return NewImages(
         ".",
-        files=find(preparation),
+        files=images,
         preparation=preparation,
         normalize=preparation.normalization is not None,
         eval_crops=preparation.eval_crops,
@@ -81,29 +67,31 @@ def new_images(
     )
 
 
-def _as_configured(weights: WeightsFile, data: Any) -> Preparation:
-    """The preparation of the config's DataModule, for a file that does not describe its own."""
-    states = (each for each in weights.rest.values() if isinstance(each, Mapping) and each.get("trained_on"))
-    names = next((state["trained_on"]["class_names"] for state in states), None)
+def preparation_for(file: WeightsFile, configured: Any) -> Preparation:
+    """The file's own or, if it has none, that of the config's DataModule, as far as the file agrees with it."""
+    if (known := file.description.data) is not None and known.dims is not None:
+        return known
     lacking = (
-        f"{weights.path} does not hold {'' if names else 'the class names, or '}how images are prepared: their size, "
-        "channels and normalization. A file of 0.1, of weights alone or of another DataModule does not."
+        f"{file.path} does not hold {'' if known else 'the class names, or '}how images are prepared: their size, "
+        "channels and normalization. A file of 0.1, of a network alone or of another DataModule does not."
     )
-    if not isinstance(data, ImageDataModule):
+    if not isinstance(configured, ImageDataModule):
         raise UsageError(
             f"{lacking} Describe the training data with one of our DataModules, in `--config` or `--data`."
         )
     try:
-        preparation = Preparation.of(data, names)
+        preparation = preparation_of(configured, known.class_names if known else None)
     except OSError as error:
         raise UsageError(f"{lacking} The training data would tell, but is not there: {error}") from error
-    warn(f"{lacking} They are taken from the config's `data`, which must be that of its run.")
+    if known is not None:
+        check_normalization(known, preparation.statistics)
+    rank_zero_info(f"{lacking} They are taken from the `data` that was given.")
     return preparation
 
 
 def image_files(paths: Sequence[str], preparation: Preparation) -> list[str]:
     """The files that `--images` names, and those in the folders that it names."""
-    if (channels := preparation.dims[0]) not in (1, 3):
+    if (channels := facts_of(preparation).channels) not in (1, 3):
         raise UsageError(f"The network is for images of {channels} channels, which no image file gives.")
     return [file for path in paths for file in _image_files(Path(path).expanduser())]
 
@@ -122,6 +110,11 @@ def _image_files(path: Path) -> list[str]:
     if not images:
         raise MissingFileError(f"{path} holds no images that Pillow can read.")
     return [str(path / name) for name in sorted(images)]
+
+
+def predict_step(model: LightningModule, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+    """For a module without its own. Lightning's would hand `forward` the labels too."""
+    return scores_over_views(lambda images: scores_of(model(images)), batch, images_of(batch))[0]
 
 
 class WritePredictions(BasePredictionWriter):
@@ -144,7 +137,7 @@ class WritePredictions(BasePredictionWriter):
             path = numbered_paths(folder, "predictions", ".csv")[-1]
             write_table(path, self._rows(scores, indices if len(indices) == len(scores) else range(len(scores))))
         else:
-            with fsspec.open(path := numbered_paths(folder, "predictions", ".pt")[-1], "wb") as file:
+            with open_file(path := numbered_paths(folder, "predictions", ".pt")[-1], "wb") as file:
                 torch.save(batches, file)
         rank_zero_info(f"Predictions are in {path}")
 

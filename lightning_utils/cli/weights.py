@@ -1,61 +1,122 @@
-"""`--weights`: start from the weights in a file, or score them."""
+"""The file that `--weights` or `--ckpt_path` names: what it says of the model, and loading it."""
 
+import os
+from typing import Any
+
+import numpy as np
+from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
 
-from lightning_utils._common.errors import MissingFileError, warn
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.weights_file import WeightsFile
-from lightning_utils.checkpoints.state import load_state
+from lightning_utils.callbacks import TemplateCheckpoint
+from lightning_utils.checkpoints.description import Description
+from lightning_utils.checkpoints.path import state_file
+from lightning_utils.checkpoints.state import NORMALIZATION, load_state
 from lightning_utils.classifier import ImageClassifier
+from lightning_utils.cli.model import Statistics
+from lightning_utils.cli.parser import Request, options_of
 from lightning_utils.data import ImageDataModule
-from lightning_utils.models import NormalizeByChannelMeanStd
+
+BUILT = "built"  # in the place of a file
 
 
-def has_normalization(file: WeightsFile) -> bool:
-    """Whether the file says how its images were normalized."""
-    return any(key.endswith("normalize.mean") or key.rpartition(".")[2] == "mu" for key in file.state)
+def choose_file(request: Request) -> None:
+    """An evaluation scores one file. Leave only that one of `weights` and `ckpt_path`: the one that is named later."""
+    given, origin = request.given, request.parser.origin_of_weights
+    if request.subcommand == "fit" or given.get("weights") is None:
+        return
+    is_typed, has_checkpoint = request.is_typed("weights"), given.get("ckpt_path") is not None
+    if has_checkpoint and request.is_typed("ckpt_path"):
+        if is_typed:
+            raise UsageError("`--weights` and `--ckpt_path` both name the file to score. Pass one of them.")
+        given.weights = None
+    elif has_checkpoint:
+        given["ckpt_path" if is_typed or origin == "a config" else "weights"] = None
+    elif not is_typed and origin == "the config of a fit":
+        raise UsageError(
+            f"The config's `weights`, {given.weights}, are those that its `fit` starts from. Pass `--ckpt_path` to "
+            "score those that it ended with, or type `--weights`."
+        )
 
 
-def load_into(model: LightningModule, file: WeightsFile, *, to_train: bool, is_mean_given: bool) -> None:
+def checkpoint_of(trainer: Trainer, ckpt_path: Any, is_fit: bool) -> str | None:
+    """The file that `ckpt_path` names. For an evaluation's "last" or "best", any of the run's describes the model."""
+    if ckpt_path is None or str(ckpt_path).startswith("registry") or (is_fit and ckpt_path in ("last", "best", "hpc")):
+        return None
+    if ckpt_path not in ("last", "best", "hpc"):
+        return None if os.path.isdir(ckpt_path) else os.fspath(ckpt_path)  # a sharded one has no weights of its own
+    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, TemplateCheckpoint)]
+    return next((path for saver in savers for path in saver.files.newest() if state_file(path) == path), None)
+
+
+def statistics_for(
+    model: Namespace, data: Any, file: WeightsFile | None, request: Request, as_weights: bool
+) -> Statistics:
+    """The mean and std for the classifier: the file's if it shows them, and otherwise those given or the data's."""
+    options, is_ours = options_of(model), isinstance(data, ImageDataModule)
+    if (options.get("mean") is None) != (options.get("std") is None):
+        raise UsageError("Pass both `--model.mean` and `--model.std`, or neither.")
+    given = None if options.get("mean") is None else (options.mean, options.std)
+    is_new_run, takes_pixels = request.subcommand == "fit" and as_weights, is_ours and not data.is_normalized
+    if file is None or not file.shows_its_normalization:
+        if "mean" in options or not takes_pixels:
+            return given
+        if file is not None and as_weights and not is_new_run:
+            raise UsageError(
+                f"{file.path} does not say how its images were normalized. Pass `--model.mean` and `--model.std`, or "
+                f"`null` to both for none. The data's own are {list(data.mean)} and {list(data.std)}."
+            )
+        return list(data.mean), list(data.std)
+    if is_new_run and ("mean" in options or (is_ours and not takes_pixels)):
+        return given
+    stored, trained = file.normalization, file.description.data
+    if stored is None and as_weights and takes_pixels and trained is not None and trained.statistics is not None:
+        stored = tuple(x * (data.in_channels // len(x)) for x in trained.statistics)  # type: ignore[assignment]
+    is_same = (given is None) == (stored is None) and (given is None or np.allclose(given, stored, atol=1e-4))  # type: ignore[arg-type]
+    if "mean" in options and not is_same and (request.subcommand == "fit" or request.is_typed("model.mean")):
+        raise UsageError(
+            f"{file.path} was trained with {'no normalization' if stored is None else f'the mean and std {stored}'}, "
+            "so another `--model.mean` and `--model.std` would make it another network. Leave them out."
+        )
+    return stored
+
+
+def load_into(model: LightningModule, file: WeightsFile, *, to_train: bool) -> None:
     """Load `file` into `model`. With `to_train`, real weights are preferred, and a head of another size is left out."""
     if is_overridden("configure_model", model):
         model.configure_model()
-    target: nn.Module = model
-    normalize = model.normalize if isinstance(model, ImageClassifier) else None
-    if isinstance(normalize, NormalizeByChannelMeanStd) and not has_normalization(file):
-        target = model.get_submodule("net")
-        if not is_mean_given:
-            (rank_zero_info if to_train else warn)(
-                f"{file.path} holds no normalization, so the data's is used: {normalize.extra_repr()}. If the weights "
-                "were trained with another, pass `--model.mean` and `--model.std`, or `null` to both for none."
-            )
-    state = (file.to_train() if to_train else file.to_score()).state
-    if head := load_state(target, state, file.path, new_head=to_train):
-        warn(f"{file.path} has no head of this size, so these are left out and start anew: {', '.join(head)}.")
-    rank_zero_info(f"Loaded the weights in {file.path}")
+    file, data = file.to_train() if to_train else file.to_score(), file.description.data
+    if not isinstance(model, ImageClassifier):
+        head = load_state(model, file.state, file.description, file.path, new_head=to_train)
+    elif file.description.is_classifier:  # whose normalization has been settled
+        state = {key: value for key, value in file.state.items() if key not in NORMALIZATION}
+        state |= model.normalize.state_dict(prefix="normalize.")
+        head = load_state(model, state, file.description, file.path, new_head=to_train)
+    else:
+        head = file.load_without_normalization(model.net, new_head=to_train)
+    if isinstance(model, ImageClassifier) and data is not None:
+        is_inside = bool(model.normalize.state_dict())
+        model._preparation = data.with_normalization_inside() if is_inside else data
+    left_out = f" It has no head of this size, so these start anew: {', '.join(head)}." if head else ""
+    unknown = to_train and isinstance(model, ImageClassifier) and not file.shows_its_normalization
+    normalized = f" It holds no normalization, and this run's is {model.normalize}." if unknown else ""
+    rank_zero_info(f"Loaded the weights in {file.path}.{left_out}{normalized}")
 
 
 class CompareData(Callback):
-    """Warn, as `ckpt_path` does, if the file was trained on other classes or on the images that it is scored on."""
+    """Check, as `ckpt_path` does, for other classes and for images that the file was trained on."""
 
     def __init__(self, file: WeightsFile) -> None:
         self.stored = file.rest
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         data = getattr(trainer, "datamodule", None)
-        if isinstance(data, ImageDataModule) and (state := self.stored.get(type(data).__qualname__)):
-            data.load_state_dict(state)
-
-
-class RequireCheckpoint(Callback):
-    """Stop where Lightning finds no file for `--ckpt_path last`, and would evaluate untrained weights."""
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.ckpt_path is None:
-            raise MissingFileError(
-                "`--ckpt_path` led to no file. Give the checkpoint's path, or use a TemplateCheckpoint for `last`."
-            )
-
-    on_validation_start = on_predict_start = on_test_start
+        if not (isinstance(data, ImageDataModule) and (state := self.stored.get(type(data).__qualname__))):
+            return
+        if (expected := Description.of(pl_module).data) and state.get("trained_on"):
+            # The classifier may now normalize in the loader's place.
+            state = {**state, "trained_on": {**state["trained_on"], "normalized": expected.is_normalized}}
+        data.load_state_dict(state)

@@ -1,5 +1,6 @@
 """The DataModule that all of ours derive from."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -15,15 +16,18 @@ from torch.utils.data import DataLoader
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import UsageError, WrongStateError, warn
+from lightning_utils._common.plain import plain
 from lightning_utils._common.requirements import MIXED_IMPORTS, refuse_mixed_imports
+from lightning_utils._lightning.names import check_lightning
+from lightning_utils.checkpoints.description import KEY, Description, Preparation, preparation_in
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.facts import Facts, height_and_width
 from lightning_utils.data.loading.dataset import ImageSplit, sample_batch
 from lightning_utils.data.loading.loader import Loaders
 from lightning_utils.data.loading.samplers import draw_seed
-from lightning_utils.data.options import SPLITS, Split, check_options, is_setting, needs_cpu, plain
+from lightning_utils.data.options import SPLITS, Split, check_options, is_setting, needs_cpu
 from lightning_utils.data.pixels import Statistics, measure
-from lightning_utils.data.preparation import Preparation
+from lightning_utils.data.preparation import preparation_of
 from lightning_utils.data.preview import show_batch
 from lightning_utils.data.provenance import Provenance
 from lightning_utils.data.serving import Serving, augmenting_transforms
@@ -33,12 +37,18 @@ from lightning_utils.data.sources.load import load
 from lightning_utils.data.sources.store import Store
 from lightning_utils.data.splits.plan import Plan, resolve_classes
 from lightning_utils.data.transforms.inspection import find_normalization
+from lightning_utils.functional import tensor_digest
 from lightning_utils.models.normalize import normalizes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STATE = Format("The checkpoint's DataModule state", [lambda old: {**old, "preparation": None}])
+
+def _with_description(old: dict[str, Any]) -> dict[str, Any]:
+    return {**old, KEY: Description(data=preparation_in(old)).stored()}
+
+
+STATE = Format("The checkpoint's DataModule state", [lambda old: {**old, "preparation": None}, _with_description])
 # The options that decide what a run trains on. A checkpoint notes them, together with those that a subclass adds.
 _NOTED_OPTIONS = (
     "classes",
@@ -140,7 +150,7 @@ class ImageDataModule(LightningDataModule):
         super().__init__()
         self._run_seed: int | None = None
         self._trained_on: Provenance | None = None
-        self._preparation: dict[str, Any] | None = None  # a Preparation, in its stored form
+        self._preparation: Preparation | None = None
         self._labels: dict[str, Any] = {}  # of each split, with the user's edits
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
@@ -342,9 +352,12 @@ class ImageDataModule(LightningDataModule):
         _ = self._rows
         if (trainer := self._running_trainer) is None:
             return
+        check_lightning(trainer, "progress")
+        if not needs_cpu(self):  # Lightning would advise more workers, which only slow whole batches down
+            warnings.filterwarnings("ignore", r"The '\w+' does not have many workers")
         if stage == "fit":
             self._run_seed, self._trained_on = trainer.strategy.broadcast(draw_seed()), self._provenance()
-            self._preparation = Preparation.of(self).stored()
+            self._preparation = preparation_of(self)
         if self.is_normalized and normalizes(trainer.lightning_module):
             raise UsageError(
                 f"Both {type(self).__name__} and the model normalize, so images would be normalized twice. "
@@ -353,15 +366,24 @@ class ImageDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         trained_on = self._trained_on and dict(vars(self._trained_on))
-        return STATE.stamp({"run_seed": self._run_seed, "trained_on": trained_on, "preparation": self._preparation})
+        description = Description(data=self._preparation).stored()
+        return STATE.stamp({"run_seed": self._run_seed, "trained_on": trained_on, KEY: description})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state_dict = STATE.read(state_dict, f"The checkpoint's {type(self).__name__} state")
         if state_dict["run_seed"] is not None:
             self._run_seed = state_dict["run_seed"]
-        self._preparation = self._preparation or state_dict["preparation"]
+        self._preparation = self._preparation or preparation_in(state_dict)
         if state_dict["trained_on"] is not None:
             self._compare_with(Provenance(**state_dict["trained_on"]))
+
+    def _settings(self) -> dict[str, Any]:
+        """The options, and a digest of the rows and labels that they select for training."""
+        options = {name: getattr(self, name) for name in ImageDataModule.__dataclass_fields__}
+        own = {name: value for name, value in self._own_options().items() if is_setting(plain(value))}
+        rows = self._rows["train"]
+        selected = tensor_digest([torch.tensor(rows), self._serving.split("train").targets])
+        return {**options, **own, "training_set": f"{len(rows)} images, {selected[:8]}"}
 
     def _provenance(self) -> Provenance:
         return Provenance.of(self, self._noted_options(), self._store.index.labels, self._rows["train"])
@@ -369,7 +391,8 @@ class ImageDataModule(LightningDataModule):
     def _noted_options(self) -> dict[str, Any]:
         own = {name: value for name, value in self._own_options().items() if is_setting(value)}
         return {
-            name: plain(value) for name, value in ({name: getattr(self, name) for name in _NOTED_OPTIONS} | own).items()
+            name: list(x) if isinstance(x := plain(value), tuple) else x
+            for name, value in ({name: getattr(self, name) for name in _NOTED_OPTIONS} | own).items()
         }
 
     def _compare_with(self, earlier: Provenance) -> None:
@@ -380,6 +403,11 @@ class ImageDataModule(LightningDataModule):
         else:
             split = "val" if trainer.state.fn in ("fit", "validate") else "test"
             rows, present = self._rows[split], self._provenance()
+            if present.normalized != earlier.normalized:
+                raise UsageError(
+                    f"The images are {'' if present.normalized else 'not '}normalized, unlike in the checkpoint's run. "
+                    f"{remedy or 'Give them the transforms of that run.'}"
+                )
             conflicts = list(earlier.conflicts(present, split, rows[rows < self._store.index.num_train]))
             if trainer.state.fn == "fit":
                 self._trained_on = present.after(earlier)

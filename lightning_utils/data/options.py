@@ -91,13 +91,6 @@ def needs_cpu(module: Any) -> bool:
     return module.num_workers > 0 or any(getattr(module, f"{split}_transforms") is not None for split in SPLITS)
 
 
-def plain(value: Any) -> Any:
-    """`value` in types that load under `weights_only`."""
-    if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def is_setting(value: object) -> bool:
     """Whether `value` is a number or a word, or a few of them, as opposed to data."""
     if isinstance(value, list | tuple):

@@ -42,8 +42,6 @@ class Provenance:
         if present.class_names != self.class_names:
             now, then = (", ".join(p.class_names[:10]) + ", ..." * (len(p.class_names) > 10) for p in (present, self))
             yield f"The labels now stand for [{now}], but the checkpoint learnt [{then}]."
-        if present.normalized != self.normalized:
-            yield f"The images are {'' if present.normalized else 'not '}normalized, unlike in the checkpoint's run."
         if present.labels != self.labels:
             if len(held_out):
                 yield f"The dataset has changed since the checkpoint's run, which may have trained on {split} images."

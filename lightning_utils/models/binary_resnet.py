@@ -10,6 +10,7 @@ from torch.nn import functional
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.activation import ActivationGradient, BinaryActivation, by_channel
+from lightning_utils.checkpoints.networks import OwnNetwork
 from lightning_utils.models.init import he_init_
 from lightning_utils.models.portable import in_fastest_layout
 
@@ -66,7 +67,7 @@ class BinaryBlock(nn.Module):
         return self.act2(self.bn2(self.conv2(self.sign2(hidden))) + (hidden if self.around_each else shortcut))
 
 
-class BinaryResNet(nn.Module):
+class BinaryResNet(OwnNetwork):
     """The fully binary ResNet of IR-Net (Qin et al., 2020) and ReCU (Xu et al., 2021). Train it with `BinarizeWeights`.
 
     The first convolution and the Linear layer stay real.
@@ -86,6 +87,8 @@ class BinaryResNet(nn.Module):
     >>> BinaryResNet(20, gradient="recu")(torch.rand(2, 3, 32, 32)).shape
     torch.Size([2, 10])
     """
+
+    variants = ("downsample",)
 
     def __init__(
         self,
@@ -122,6 +125,15 @@ class BinaryResNet(nn.Module):
         self.bn2 = nn.BatchNorm1d(widths[-1])
         self.linear = nn.Linear(widths[-1], whole_number("num_classes", num_classes))
         he_init_(self)
+        self._note_arguments(
+            BinaryResNet,
+            depth=depth,
+            num_classes=num_classes,
+            in_channels=in_channels,
+            gradient=gradient,
+            downsample=downsample,
+            activation=activation,
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.act1(self.bn1(self.conv1(in_fastest_layout(images))))

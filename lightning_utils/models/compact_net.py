@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils.checkpoints.networks import OwnNetwork
 from lightning_utils.models.portable import in_fastest_layout
 
 
@@ -51,7 +52,7 @@ class _Stage(nn.Module):
         return x + functional.gelu(self.norm2(self.conv2(x)))
 
 
-class CompactNet(nn.Module):
+class CompactNet(OwnNetwork):
     """A shallow residual network that is quick to train on a CPU, after airbench's (Jordan, 2024).
 
     It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`. Its first layer is fixed, and so does not
@@ -72,6 +73,7 @@ class CompactNet(nn.Module):
         channels = [len(self.whitening.filters), *(whole_number("widths", width) for width in widths)]
         self.stages = nn.Sequential(*(_Stage(inputs, outputs) for inputs, outputs in pairwise(channels)))
         self.head = nn.Linear(channels[-1], whole_number("num_classes", num_classes), bias=False)
+        self._note_arguments(CompactNet, num_classes=num_classes, in_channels=in_channels, widths=widths)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.stages(self.whitening(in_fastest_layout(images))).amax((2, 3))

@@ -3,10 +3,11 @@
 from torch import Tensor, nn
 
 from lightning_utils._common.arguments import whole_number
+from lightning_utils.checkpoints.networks import OwnNetwork
 from lightning_utils.models.portable import AdaptiveAvgPool2d, in_fastest_layout
 
 
-class ConvNet(nn.Module):
+class ConvNet(OwnNetwork):
     """Four convolutions with BatchNorm and two Linear layers, for images of any size.
 
     It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
@@ -43,6 +44,7 @@ class ConvNet(nn.Module):
             nn.ReLU(),
             nn.Linear(8 * width, whole_number("num_classes", num_classes)),
         )
+        self._note_arguments(ConvNet, num_classes=num_classes, in_channels=in_channels, width=width)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(in_fastest_layout(images)))

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from lightning_utils._common.errors import UsageError
 
+MOST_NOISE = 0.15  # the largest `share_beyond_pixels` that RandomErasing's noise gives
+
 
 class NormalizeByChannelMeanStd(nn.Module):
     """Subtract `mean` and divide by `std`, channel by channel. Its state dict is that of advertorch's layer.
@@ -44,3 +46,19 @@ class NormalizeByChannelMeanStd(nn.Module):
 def normalizes(model: nn.Module) -> bool:
     """Whether `model` has this layer, or advertorch's of the same name."""
     return any(type(module).__name__ == NormalizeByChannelMeanStd.__name__ for module in model.modules())
+
+
+def share_beyond_pixels(images: Tensor) -> Tensor:
+    """The share of the values that lie so far outside [0, 1] that little noise does, and much of a normalized image."""
+    return ((images < -0.4) | (images > 1.4)).float().mean()
+
+
+def refuse_to_normalize_twice(images: Tensor, layer: NormalizeByChannelMeanStd, what: str) -> None:
+    """Raise if the statistics of `layer` are those of pixels in [0, 1], and `images` are clearly no such pixels."""
+    is_for_pixels = (layer.mean > 0).all() & (layer.mean < 1).all() & (layer.std <= 0.5).all()
+    if is_for_pixels and images.numel() and share_beyond_pixels(images) > MOST_NOISE:
+        raise UsageError(
+            f"{what} are for pixels in [0, 1], but these images range from {images.amin():.3g} to {images.amax():.3g}, "
+            "as if they were normalized already. Serve plain pixels, or leave those out. If both are meant, put a "
+            "NormalizeByChannelMeanStd in front of the network instead."
+        )

@@ -11,14 +11,26 @@ def in_fastest_layout(images: Tensor) -> Tensor:
     return images.to(memory_format=torch.channels_last) if is_on_cpu(images) else images
 
 
+def _can_pool_adaptively(x: Tensor, size: int) -> bool:
+    if not x.is_cuda:
+        return x.shape[-2] % size == x.shape[-1] % size == 0
+    if torch.jit.is_scripting():
+        return True
+    else:  # with an explicit `else`, TorchScript does not compile this branch
+        return not torch.are_deterministic_algorithms_enabled()
+
+
 class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
-    """torch's layer for a square output, also on Apple's GPU, whose own needs one size to divide the other."""
+    """torch's layer for a square output, also where torch's own does not serve.
+
+    On Apple's GPU that needs one size to divide the other, and on CUDA it has no deterministic gradient.
+    """
 
     output_size: int
 
     def forward(self, x: Tensor) -> Tensor:
         size = self.output_size
-        if is_on_cpu(x) or x.is_cuda or x.shape[-2] % size == x.shape[-1] % size == 0:
+        if is_on_cpu(x) or _can_pool_adaptively(x, size):
             return nn.functional.adaptive_avg_pool2d(x, size)
         for dim in [-2, -1]:
             length = x.shape[dim]

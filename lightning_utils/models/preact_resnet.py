@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import UsageError
+from lightning_utils.checkpoints.networks import OwnNetwork
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3)}
 
@@ -41,7 +42,7 @@ def stage(inputs: int, outputs: int, stride: int, blocks: int, projection: str, 
     return nn.Sequential(PreActBlock(inputs, outputs, stride, projection, raw), *rest)
 
 
-class PreActResNet(nn.Module):
+class PreActResNet(OwnNetwork):
     """The pre-activation ResNet with a stem for small images.
 
     It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
@@ -51,12 +52,14 @@ class PreActResNet(nn.Module):
         num_classes: The number of outputs.
         in_channels: The channels of an image.
         raw_shortcut: Give a projection shortcut the block's input as it is, as Wong et al. (2020) do, and not after
-            BatchNorm and ReLU. The keys are the same either way, so a file of the other kind loads and is wrong.
+            BatchNorm and ReLU. The keys are the same either way, and only a file of ours says which kind it is.
 
     >>> import torch
     >>> PreActResNet(18, num_classes=100)(torch.rand(2, 3, 32, 32)).shape
     torch.Size([2, 100])
     """
+
+    variants = ("raw_shortcut",)
 
     def __init__(
         self, depth: int = 18, *, num_classes: int = 10, in_channels: int = 3, raw_shortcut: bool = False
@@ -72,6 +75,9 @@ class PreActResNet(nn.Module):
         self.layer4 = stage(256, 512, 2, blocks[3], "shortcut", bool(raw_shortcut))
         self.bn = nn.BatchNorm2d(512)
         self.linear = nn.Linear(512, whole_number("num_classes", num_classes))
+        self._note_arguments(
+            PreActResNet, depth=depth, num_classes=num_classes, in_channels=in_channels, raw_shortcut=bool(raw_shortcut)
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.layer4(self.layer3(self.layer2(self.layer1(self.conv1(images)))))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import UsageError
+from lightning_utils.checkpoints.networks import OwnNetwork
 from lightning_utils.models.init import he_init_
 from lightning_utils.models.normalize import NormalizeByChannelMeanStd
 from lightning_utils.models.preact_resnet import stage
@@ -19,7 +20,7 @@ _THEIR_NAMES = {r"^block(?=\d)": "convgroup", "convShortcut": "conv_shortcut"}
 _THEIR_STATISTICS = {"mu": "normalize.mean", "sigma": "normalize.std"}
 
 
-class WideResNet(nn.Module):
+class WideResNet(OwnNetwork):
     """WRN-`depth`-`width`, without dropout. It normalizes its images only if it has loaded a file that does.
 
     It maps images `(N, in_channels, H, W)` to scores `(N, num_classes)`.
@@ -55,6 +56,7 @@ class WideResNet(nn.Module):
         self.fc = nn.Linear(64 * width, whole_number("num_classes", num_classes))
         he_init_(self)
         self.register_load_state_dict_pre_hook(_add_normalization)
+        self._note_arguments(WideResNet, depth=depth, width=width, num_classes=num_classes, in_channels=in_channels)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -4,10 +4,11 @@ from torch import Tensor, nn
 
 from lightning_utils._common.arguments import whole_number
 from lightning_utils.binary.activation import ActivationGradient, BinaryActivation
+from lightning_utils.checkpoints.networks import OwnNetwork
 from lightning_utils.models.portable import AdaptiveAvgPool2d, in_fastest_layout
 
 
-class XNORNet(nn.Module):
+class XNORNet(OwnNetwork):
     """VGG-small in XNOR-Net's block order: BatchNorm, sign, convolution, pool. Train it with `BinarizeWeights`.
 
     The first convolution and the Linear layer stay real.
@@ -45,6 +46,7 @@ class XNORNet(nn.Module):
             nn.Flatten(),
             nn.Linear(64 * width, whole_number("num_classes", num_classes)),
         )
+        self._note_arguments(XNORNet, num_classes=num_classes, in_channels=in_channels, width=width, gradient=gradient)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(in_fastest_layout(images)))

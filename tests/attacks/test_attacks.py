@@ -60,6 +60,7 @@ def test_restarts_keep_the_worst_case_of_each_image(batch):
     assert len(harm.argmax(0).unique()) > 1
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot cross")
 def test_a_restart_that_fooled_the_model_outranks_all_later_harmless_ones():
     def model(x):  # wrong below 0.45, though with a lower loss than where it is right
         is_wrong = x.flatten(1) < 0.45
@@ -142,7 +143,7 @@ def test_bad_input(batch, call, message):
 
 def test_an_attack_that_cannot_work_says_so(batch):
     with pytest.warns(UserWarning, match="cannot cross"):
-        PGD(0.3)
+        PGD(0.3, 0.01)
     net = small_net()
     for blunt in (torch.round, lambda x: torch.where(x > 2, (x - 2).sqrt(), x)):
         with pytest.warns(UserWarning, match="NaN or all zero"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_utils import AdversarialEvaluation
+from lightning_utils import AdversarialEvaluation, UsageError, UsageWarning
 from lightning_utils.attacks import FGSM, PGD, AdvertorchAttack, AutoAttack
 from lightning_utils.attacks.advertorch import import_attacks
 from lightning_utils.models import XNORNet
@@ -123,7 +123,7 @@ def test_one_image_without_a_gradient_is_noticed_among_others(attack):
 @pytest.mark.filterwarnings("ignore:.*gradient of some images")
 def test_binary_activations_call_for_a_gradient_free_attack():
     model, images, labels = XNORNet(width=2, in_channels=1).eval(), torch.rand(2, 1, 8, 8), torch.tensor([0, 1])
-    with pytest.warns(UserWarning, match="gradient-free attack is needed too"):
+    with pytest.warns(UserWarning, match="binary activations.*gradient-free"):
         PGD()(model, images, labels)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*gradient-free")
@@ -139,7 +139,9 @@ def test_binary_activations_call_for_a_gradient_free_attack():
 )
 def test_the_evaluation_notices_a_strangers_attack_that_does_not_attack(attack, message):
     model, images, labels = linear_case()
-    with pytest.warns(UserWarning, match=message):
+    with pytest.warns(UsageWarning, match=message):
+        trainer(AdversarialEvaluation(attack)).validate(Stranger(model), loader([(images, labels)]), verbose=False)
+    with pytest.raises(UsageError, match=message):
         trainer(AdversarialEvaluation(attack)).test(Stranger(model), loader([(images, labels)]), verbose=False)
 
 

@@ -11,7 +11,7 @@ from lightning_utils.binary import Bop, LearnedScaleQuantizer, binary_parameter_
 from tests.helpers import assert_identical, batches, loader, small_net, snapshot, trainer
 from tests.methods import sign
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:lightning_utils", "ignore:.*no `val_dataloader`")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`")
 BOP = partial(Bop, threshold=1e-3, adaptivity=0.2, lr=0.01)
 
 

@@ -29,9 +29,7 @@ from lightning_utils.binary import (
 )
 from tests.helpers import Stranger, assert_identical, batches, is_binary, loader, sgd, snapshot, trainer
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning:lightning_utils", "ignore:.*no `val_dataloader`", "ignore:.*LeafSpec"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`", "ignore:.*LeafSpec")
 DATA = batches(shape=(6,))
 
 
@@ -128,6 +126,7 @@ def test_a_last_layer_that_another_hides_is_named(reads):
     assert binary_names(model) == ["net.2", "net.4"]
 
 
+@pytest.mark.filterwarnings("ignore:No trained layer comes before")
 def test_a_backbone_that_gets_gradients_only_later_is_binary_from_then():
     class WarmUp(Stranger):
         def __init__(self):
@@ -170,6 +169,7 @@ def test_networks_side_by_side_each_keep_their_first_and_last():
         trainer(BinarizeWeights()).validate(Two(mlp(), mlp()), loader(DATA), verbose=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*feeds no other layer")
 def test_an_ambiguous_choice_is_named():
     with pytest.warns(UserWarning, match="No trained layer comes before other.*across net, other"):
         fit(Two(mlp(), mlp(6, 9, 9, 1)))

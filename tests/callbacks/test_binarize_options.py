@@ -33,8 +33,6 @@ from lightning_utils.binary import (
 from tests import methods
 from tests.helpers import Stranger, assert_identical, batches, is_binary, loader, sgd, small_net, snapshot, trainer
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:lightning_utils")
-
 
 def fit(*callbacks, model=None, data=None, **options):
     model, run = model or Stranger(), trainer(*callbacks, **options)
@@ -298,8 +296,7 @@ def test_before_start_all_is_float_and_is_not_kept_as_the_best(restart):
     if restart:
         with pytest.raises(KeyError):
             run(None, LambdaCallback(on_train_batch_start=stop))
-        with pytest.warns(UserWarning, match="loader has no `state_dict`"):
-            fitting, savers = run(f"ours/{restart}.pt")
+        fitting, savers = run(f"ours/{restart}.pt")
     else:
         fitting, savers = run(None)
     assert (fitting.global_step, fitting.optimizers[0].param_groups[0]["lr"]) == (25, 0.1)

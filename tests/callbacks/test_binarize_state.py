@@ -53,10 +53,11 @@ def test_the_trainer_that_averaged_evaluates_the_validated_weights(order):
     assert_identical(snapshot(model), validated)
 
 
-def test_resuming_without_the_callback_warns():
+@pytest.mark.parametrize("start", ["last", "5.pt"])
+def test_resuming_without_the_callback_is_refused(start):
     fitted(TemplateCheckpoint("%.pt"))
-    with pytest.warns(UserWarning, match="add the following callbacks.*BinarizeWeights"):
-        trainer(TemplateCheckpoint("%.pt"), max_epochs=2).fit(Stranger(), loader(), ckpt_path="last")
+    with pytest.raises(ValueError, match="BinarizeWeights was True and is now False"):
+        trainer(TemplateCheckpoint("%.pt"), max_epochs=2).fit(Stranger(), loader(), ckpt_path=start)
 
 
 @pytest.mark.parametrize("step", [2, 3, 5])

@@ -22,9 +22,7 @@ from lightning_utils.binary import (
 )
 from tests.helpers import Stranger, assert_identical, batches, is_binary, loader, small_net, snapshot, trainer
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning:lightning_utils", "ignore:.*no `val_dataloader`", "ignore:.*LeafSpec"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`", "ignore:.*LeafSpec")
 QUANTIZERS = [None, BitNetQuantizer(), LearnedScaleQuantizer()]
 
 

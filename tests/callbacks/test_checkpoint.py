@@ -106,7 +106,7 @@ def test_keep_last_spans_restarts_and_spares_other_runs():
 
 
 def best(folder="run", **options):
-    return TemplateCheckpoint(f"{folder}/m.%.pt", monitor="score", save_top_k=2, **options)
+    return TemplateCheckpoint(f"{folder}/m.%.pt", monitor="score", mode="min", save_top_k=2, **options)
 
 
 def test_top_k_best_and_a_fresh_last():
@@ -279,7 +279,7 @@ def test_the_end_competes_and_a_misspelt_monitor_is_an_error():
     fit(best(every_n_epochs=4), max_epochs=6)
     assert numbers() == [20, 30]
     with pytest.raises(Exception, match="could not find the monitored key"):
-        fit(every(2, "b/%", monitor="scroe"))
+        fit(every(2, "b/%", monitor="scroe", mode="min"))
 
 
 def test_the_best_survives_a_restart_from_a_file_of_the_same_step():
@@ -316,5 +316,9 @@ def test_triggers_under_manual_optimization(trigger):
 def test_of_two_equally_bad_files_the_earlier_goes(ends, monkeypatch):
     monkeypatch.setattr(Scripted, "scores", (5.0, 5.0, 1.0))
     for epochs in ends:
-        fit(TemplateCheckpoint("run/m.%.pt", monitor="score", save_top_k=2), max_epochs=epochs, ckpt_path="last")
+        fit(
+            TemplateCheckpoint("run/m.%.pt", monitor="score", mode="min", save_top_k=2),
+            max_epochs=epochs,
+            ckpt_path="last",
+        )
     assert numbers() == [10, 15]

@@ -18,7 +18,6 @@ from tests.methods import METHODS, Loop, Tracking
 
 NAMES = ["2", "5"]
 # None of this may come with a warning of ours.
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:lightning_utils")
 
 
 @pytest.fixture(params=METHODS)

@@ -48,8 +48,10 @@ def test_a_strangers_module(model, options):
 def test_an_image_that_is_wrong_when_clean_is_not_robust():
     data = [{"image": torch.eye(4), "label": torch.tensor([0, 0, 0, 3])}]
     model = Stranger(nn.Identity())
+    model.forward = lambda images: 2 * images
     model.test_step = lambda batch, batch_idx, dataloader_idx: None
     helpful = AdversarialEvaluation(lambda model, images, labels: torch.eye(4)[labels])
+    helpful.attack.needs_gradients = False
     results = trainer(helpful).test(model, [loader(data), loader([(torch.eye(4), torch.arange(4))])], verbose=False)
     assert results[0] == {"test_robust_top1/dataloader_idx_0": 0.5, "test_robust_top1/dataloader_idx_1": 1.0}
 
@@ -68,7 +70,10 @@ def test_it_can_be_monitored_and_limited_and_does_not_disturb_training():
         sizes.append(len(images))
         return PGD(steps=1)(model, images, labels)
 
-    saver, stopper = ModelCheckpoint(".", monitor="val_robust_top1"), EarlyStopping("val_robust_top1")
+    saver, stopper = (
+        ModelCheckpoint(".", monitor="val_robust_top1", mode="max"),
+        EarlyStopping("val_robust_top1", mode="max"),
+    )
     weights, _ = fit(AdversarialEvaluation(attack, max_val_batches=2), saver, stopper)
     assert (sizes[0], sum(sizes[1:3]), sum(sizes[3:])) == (8, 16, 16)  # the sanity check, and two epochs
     assert 0 < saver.best_model_score == stopper.best_score < 1

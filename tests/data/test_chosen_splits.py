@@ -169,7 +169,7 @@ def test_the_scores_of_crops_are_summed(count, crops, ranks):
         assert_identical(everything(loader)[0], expected)
     assert next(iter(data.train_dataloader()))[0].ndim == 4
     scores = torch.stack([model(each).sum(0) for each in expected]).detach()
-    robust = lu.AdversarialEvaluation(lambda model, images, labels: images)
+    robust = lu.AdversarialEvaluation(lu.attacks.FGSM(0))
     (run := trainer(robust, **ranks)).test(model, data, verbose=False)
     assert {name: float(run.callback_metrics[f"test_{name}"]) for name in ("top1", "loss", "robust_top1")} == {
         "top1": pytest.approx((scores.argmax(1) == labels).float().mean().item()),
@@ -180,6 +180,7 @@ def test_the_scores_of_crops_are_summed(count, crops, ranks):
 
 
 @pytest.mark.parametrize("labels", [torch.arange(400) // 100, torch.arange(400) % 4], ids=["sorted", "in turn"])
+@pytest.mark.filterwarnings("ignore:.*harms no image")
 def test_a_limited_robust_evaluation_samples_all_classes(labels):
     attacked = []
     data = lu.TensorDataModule(torch.rand(400, 3, 6, 6), labels, val_split=0.5, test_split=0, batch_size=25)

@@ -97,7 +97,7 @@ def test_a_stopped_run_goes_on_where_it_stopped(cifar, stop, how):
             saver,
             LambdaCallback(on_train_batch_end=lambda run, *_: setattr(run, "should_stop", run.global_step == stop)),
         )
-    start = f"{stop}.pt" if how == "should_stop" else "last"  # with "last", a job that was told to stop stays so
+    start = f"{stop}.pt"  # "last" would refuse another seed
     assert_identical(
         seen(cifar(), saver, seed=2, ckpt_path=start, max_steps=12 if how == "max_steps" else -1), whole[stop:]
     )
@@ -227,6 +227,7 @@ def test_transforms_replace_the_augmentation(cifar, transform):
     assert_identical(torch.get_rng_state(), state)
 
 
+@pytest.mark.filterwarnings("ignore:The train images range")
 def test_nothing_is_normalized_twice_in_silence(cifar):
     normalizing = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)])
     with pytest.raises(ValueError, match="twice"):
@@ -243,7 +244,7 @@ def test_nothing_is_normalized_twice_in_silence(cifar):
     for data in (cifar(normalize=True), cifar(test_transforms=normalizing)):
         with pytest.raises(ValueError, match="twice"):
             trainer().test(model, data)
-    with pytest.warns(UserWarning, match="twice"):
+    with pytest.raises(ValueError, match="normalized already"):
         trainer().test(model, cifar(normalize=True).test_dataloader(), verbose=False)
     with pytest.raises(ValueError, match="twice"):
         ImageClassifier(model, 10, mean=[0.5] * 3, std=[0.25] * 3)

@@ -1,6 +1,7 @@
 """A user's `augment` as a whole: what has no batch form, their own classes, mixed labels, and mistakes."""
 
 import pickle
+import re
 import warnings
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from lightning_utils import ImageClassifier, TensorDataModule
+from lightning_utils import ImageClassifier, TensorDataModule, UsageWarning
 from lightning_utils.attacks import FGSM, PGD
 from lightning_utils.cli import main
 from lightning_utils.data import BatchTransform, Cutout
@@ -184,8 +185,9 @@ UNSCALED = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32)])
 )
 @pytest.mark.filterwarnings("ignore:Not all of")
 def test_splits_that_differ_in_range_or_size_are_pointed_out(options, notice):
-    with pytest.warns(UserWarning, match=notice):
+    with pytest.warns(UsageWarning) as seen:
         data(**{"augment": False, **options}).test_dataloader()
+    assert any(re.search(notice, str(each.message)) for each in seen)
 
 
 @pytest.mark.parametrize("attack", [None, FGSM(0.03), PGD(0.03, 0.015, 2, random_start=False)], ids=str)

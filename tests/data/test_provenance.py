@@ -6,16 +6,16 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
-from lightning_utils import DigitsDataModule, ImageClassifier, TemplateCheckpoint, TensorDataModule
+from lightning_utils import CheckpointPath, DigitsDataModule, ImageClassifier, TemplateCheckpoint, TensorDataModule
 from tests.helpers import trainer
 
-pytestmark = pytest.mark.filterwarnings("error:.*The checkpoint was trained", "error:.*the data of that run")
 OPTIONS = {"classes": np.array([8, 3, 5]), "seed": np.int64(1), "train_size": 90}
 
 
 def run(stage, data, epochs=1):
     model = ImageClassifier(nn.Sequential(nn.Flatten(), nn.Linear(64, 3)), 3)
-    getattr(trainer(TemplateCheckpoint("%.pt"), max_epochs=epochs), stage)(model, data, ckpt_path="last")
+    start = CheckpointPath("%.pt").latest()  # under "last", other data would be another experiment
+    getattr(trainer(TemplateCheckpoint("%.pt"), max_epochs=epochs), stage)(model, data, ckpt_path=start)
 
 
 def digits(**options):
@@ -45,17 +45,12 @@ def test_images_of_every_earlier_run_count():
         run("test", digits(seed=2))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"classes": [3, 5, 8]}, r"stand for \[3, 5, 8\].*learnt \[8, 3, 5\].*classes=\[8, 3, 5\]"),
-        ({"normalize": True}, "are normalized.*normalize=False"),
-    ],
-)
-def test_other_labels_or_pixels(options, message):
+def test_other_labels_or_pixels():
     run("fit", digits())
-    with pytest.warns(UserWarning, match=message):
-        run("test", digits(**options))
+    with pytest.warns(UserWarning, match=r"stand for \[3, 5, 8\].*learnt \[8, 3, 5\].*classes=\[8, 3, 5\]"):
+        run("test", digits(classes=[3, 5, 8]))
+    with pytest.raises(ValueError, match="are normalized.*normalize=False"):
+        run("test", digits(normalize=True))
 
 
 def test_harmless_changes_are_silent(recwarn):

@@ -6,11 +6,13 @@ from datetime import timedelta
 from functools import partial
 
 import numpy as np
+import schedulefree
 import torch
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch import callbacks as stock
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
+from torch.utils.data import DataLoader, Dataset, Subset, WeightedRandomSampler
 from torchvision import transforms
 from torchvision.transforms import v2
 
@@ -29,17 +31,19 @@ OPTIONS = {
     "validation": ["epoch", "none", "each batch", "2 batches", "3 batches", "2 epochs", "7 steps", "limited"],
     "sanity": [0, 1],
     "accumulate": [1, 2, 3, "scheduled"],
-    "limit_train": [1.0, 3, 0.8],
+    "limit_train": [1.0, 3, 0.8, "overfit"],
     "data": ["plain", "drop_last", "unshuffled", "transforms", "reloaded", "fold"],
+    "loader": [None, "alone", "plain", "plain, own generator", "plain, weighted", "two plain"],
     "augment": [None, "crops", "colours", "policies", "mixing", "per image"],
     "noise": [None, "dropout", "numpy", "attack"],
     "method": [None, "XNOR", "LearnedScale", "IRNet", "ReCU", "Ternary", "BitNet", "start", "Bop"],
-    "optimizer": ["sgd", "adam"],
+    "optimizer": ["sgd", "adam", "nadam", "rmsprop", "adagrad", "lbfgs", "schedule-free"],
+    "module": [None, "means", "manual", "two optimizers", "uncounted"],
     "schedule": [None, "cosine", "epoch", "step", "one cycle", "plateau", "plateau by validation"],
     "average": [None, "steps", "epochs"],
     "stop": [None, "early", "early, later", "threshold"],
     "other": [None, "best", "statistics", "robustness", "timer"],
-    "precision": ["32-true", "bf16-mixed"],
+    "precision": ["32-true", "bf16-mixed", "64-true", "bf16-true"],
 }
 LIMITS = {
     "epochs": {"max_epochs": 3},
@@ -103,6 +107,71 @@ class Noise(nn.Module):
         return x * (1 + self.training * (np.random.rand() + random.random()) / 4)
 
 
+class Jittered(Dataset):
+    def __init__(self, images):
+        self.images = images
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        image, label = self.images[index]
+        return image * torch.rand(()), label
+
+
+class Classifier(lu.ImageClassifier):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        is_of_two_loaders = not isinstance(batch[0], torch.Tensor)
+        return [torch.cat(parts) for parts in zip(*batch, strict=True)] if is_of_two_loaders else batch
+
+
+class Means(Classifier):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.log("mean_loss", loss, on_step=False, on_epoch=True, batch_size=len(batch[0]), sync_dist=True)
+        return loss
+
+
+class Manual(Classifier):
+    """It accumulates by itself, also across the end of an epoch."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        for place, optimizer in enumerate(
+            self.optimizers() if len(self.trainer.optimizers) > 1 else [self.optimizers()]
+        ):
+            if place or batch_idx % 2:
+                self.take_step(optimizer)
+                optimizer.zero_grad()
+
+    def take_step(self, optimizer):
+        optimizer.step()
+
+
+class TwoOptimizers(Manual):
+    def configure_optimizers(self):
+        return [self._make_optimizer(part.parameters()) for part in (self.net[:-1], self.net[-1])]
+
+
+class Uncounted(Manual):
+    def take_step(self, optimizer):
+        optimizer.optimizer.step()
+
+
+MODULES = {None: Classifier, "means": Means, "manual": Manual, "two optimizers": TwoOptimizers, "uncounted": Uncounted}
+OPTIMIZERS = {
+    "sgd": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
+    "adam": partial(torch.optim.Adam, lr=0.05),
+    "nadam": partial(torch.optim.NAdam, lr=0.05),
+    "rmsprop": partial(torch.optim.RMSprop, lr=0.01, momentum=0.5),
+    "adagrad": partial(torch.optim.Adagrad, lr=0.05),
+    "lbfgs": partial(torch.optim.LBFGS, lr=0.1, max_iter=2, history_size=3),
+    "schedule-free": partial(schedulefree.AdamWScheduleFree, lr=0.05),
+}
+
+
 class EpochAverage(stock.WeightAveraging):
     def should_update(self, step_idx=None, epoch_idx=None):
         return epoch_idx is not None
@@ -115,6 +184,7 @@ class Job:
         self.options = {name: values[0] for name, values in OPTIONS.items()} | options
         vars(self).update(self.options)
         # Nothing can follow a score before its first validation.
+        self._drop_what_cannot_go_together()
         self.has_score = self.validation not in ("none", "2 epochs", "7 steps")
         seed_everything(0, verbose=False)
         self.model, self.datamodule = self._model(), self._data()
@@ -123,15 +193,44 @@ class Job:
             self.savers.append(self._saver(f"{folder}/b.%.pt", self.second_saver, "all", False))
         self.callbacks = list(self._callbacks(folder))
 
+    def _drop_what_cannot_go_together(self):
+        if self.module in ("manual", "two optimizers", "uncounted"):
+            self.accumulate, self.schedule, self.method = 1, None, self.method if self.module == "manual" else None
+            self.optimizer = "sgd" if self.optimizer == "lbfgs" else self.optimizer
+        if self.module == "uncounted":  # Lightning would never reach `max_steps`, or update an average
+            self.limit, self.average = "epochs", None
+        if self.module == "two optimizers" and self.optimizer == "schedule-free":
+            self.optimizer = "adam"
+        if self.optimizer == "lbfgs":  # it takes one group, and no accumulation
+            self.method, self.accumulate = None, 1
+        if self.loader and self.loader != "alone":
+            self.augment = None
+
+    def _loaders(self):
+        data, size = self.datamodule, self.datamodule.batch_size
+        if self.loader is None:
+            return [data]
+        if self.loader == "alone":
+            return data.train_dataloader(), data.val_dataloader()
+        images, generator = Jittered(data.dataset_train), torch.Generator().manual_seed(3)
+        options = {"shuffle": self.data != "unshuffled", "drop_last": self.data == "drop_last"}
+        if self.loader == "plain, own generator":
+            options["generator"] = generator
+        elif self.loader == "plain, weighted":
+            options |= {"shuffle": False, "sampler": WeightedRandomSampler(range(1, len(images) + 1), len(images))}
+        plain = DataLoader(images, size, **options)
+        if self.loader == "two plain":
+            plain = [plain, DataLoader(Subset(images, range(16)), size, shuffle=True)]
+        return plain, DataLoader(data.dataset_val, size)
+
     def _model(self):
         noise = {"dropout": nn.Dropout(0.3), "numpy": Noise()}.get(self.noise, nn.Identity())
         hidden = nn.Linear(16, 8), nn.BatchNorm1d(8), nn.Tanh(), noise, nn.Linear(8, 8), nn.Tanh()
-        optimizer = {"sgd": partial(torch.optim.SGD, lr=0.1, momentum=0.9), "adam": partial(torch.optim.Adam, lr=0.05)}
         can_schedule = self.validation != "none" or "plateau" not in str(self.schedule)
-        return lu.ImageClassifier(
+        return MODULES[self.module](
             nn.Sequential(nn.Flatten(), *hidden, nn.Linear(8, 2)),
             2,
-            optimizer=partial(binary.Bop, adaptivity=0.3) if self.method == "Bop" else optimizer[self.optimizer],
+            optimizer=partial(binary.Bop, adaptivity=0.3) if self.method == "Bop" else OPTIMIZERS[self.optimizer],
             attack=PGD(0.1, steps=1) if self.noise == "attack" else None,
             **SCHEDULES[self.schedule if can_schedule else None],
         )
@@ -194,13 +293,13 @@ class Job:
             enable_model_summary=False,
             num_sanity_val_steps=self.sanity,
             accumulate_grad_batches=1 if self.accumulate == "scheduled" else self.accumulate,
-            limit_train_batches=self.limit_train,
+            **({"overfit_batches": 3} if self.limit_train == "overfit" else {"limit_train_batches": self.limit_train}),
             reload_dataloaders_every_n_epochs=int(self.data == "reloaded"),
             min_epochs=2 if self.stop == "early, later" else None,
             precision=self.precision,
             **{**LIMITS[self.limit], **VALIDATION[self.validation], **options},
         )
-        self.trainer.fit(self.model, self.datamodule, ckpt_path="last")
+        self.trainer.fit(self.model, *self._loaders(), ckpt_path="last")
         return self
 
     def result(self):
@@ -209,7 +308,8 @@ class Job:
         ranking = [saver for saver in trainer.checkpoint_callbacks if getattr(saver, "monitor", None)]
         return {
             "weights": self.model.state_dict(),
-            "optimizer": trainer.optimizers[0].state_dict(),
+            "optimizer": [optimizer.state_dict() for optimizer in trainer.optimizers],
+            "means": {name: x for name, x in trainer.callback_metrics.items() if name.startswith("mean_")},
             "schedule": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             "steps": trainer.global_step,
             "best score": [saver.best_model_score for saver in ranking],

@@ -69,7 +69,7 @@ def main(kills):
             finally:
                 child.kill()
                 child.join()
-            partial = list(Path(folder).glob(".*"))
+            partial = list(Path(folder).glob(".*.partial"))
             assert len(partial) <= 1, "a restart clears what the last kill left"
             in_mid_write += len(partial)
             for step in files.steps():

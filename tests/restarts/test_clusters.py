@@ -19,14 +19,14 @@ from lightning.pytorch import callbacks as stock
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_utils import BinarizeWeights, CheckpointPath, ImageClassifier, TemplateCheckpoint, TensorDataModule
 from lightning_utils.callbacks.checkpoint import fallback
 from lightning_utils.checkpoints import load_weights
 from lightning_utils.cli import main
-from tests.helpers import ROOT, TWO_RANKS, Stranger, assert_identical, loader, sgd, snapshot, trainer
+from tests.helpers import ROOT, TWO_RANKS, Stranger, assert_identical, batches, loader, sgd, snapshot, trainer
 
-pytestmark = pytest.mark.filterwarnings("error:Resuming from", "error:This run has the seed")
 EACH_STEP = {"every_n_train_steps": 1}
 
 
@@ -186,7 +186,7 @@ class Leave(Callback):
     ids=str,
 )
 def test_after_a_change_of_batches_or_ranks_the_epoch_serves_what_remains(starts):
-    warnings.filterwarnings("ignore", "Resuming from.*processes")  # a mark would yield to that of the module
+    warnings.filterwarnings("ignore", "Resuming from.*processes")
     for batch_size, ranks, count in starts:
         options = {"saving": EACH_STEP, "module": data(batch_size=batch_size), **(TWO_RANKS if ranks > 1 else {})}
         with suppress(torch.multiprocessing.ProcessRaisedException):
@@ -195,18 +195,6 @@ def test_after_a_change_of_batches_or_ranks_the_epoch_serves_what_remains(starts
     served = sorted(int(number) for path in Path().glob("served*") for number in path.read_text().split())
     assert served == sorted(round(48 * float(image[0, 0, 0])) for image, _ in run.datamodule.dataset_train)
     assert run.current_epoch == 3
-
-
-def test_another_seed_is_told_that_the_files_are_not_its_own():
-    job(at(6))
-    for _ in ("unfinished", "finished"):
-        with pytest.warns(UserWarning, match="seed 1, but .*m.\\d+.pt is from a run with the seed 0"):
-            job(seed=1)
-    seed_everything(2)
-    with pytest.warns(UserWarning, match="seed 2, but .* seed 0"):
-        trainer(TemplateCheckpoint("run/m.%.pt")).test(ImageClassifier(net(), 2), data(), ckpt_path="last")
-    torch.seed()  # nobody chose this one
-    trainer(TemplateCheckpoint("run/m.%.pt")).test(ImageClassifier(net(), 2), data(), ckpt_path="last")
 
 
 @pytest.mark.parametrize(
@@ -247,19 +235,28 @@ def test_what_finetuning_has_unfrozen_stays_so():
     assert_identical(weights(run("parts")), weights(run("whole")))
 
 
-@pytest.mark.parametrize("cause", ["StochasticWeightAveraging", "on_epoch=True", "loader has no `state_dict`"])
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(batches(shape=(1, 4, 4)))
+
+
+@pytest.mark.parametrize(
+    "cause", ["StochasticWeightAveraging", "place in its epoch is not stored", "workers start anew"]
+)
 def test_what_cannot_be_exact_is_named(cause):
     if cause == "StochasticWeightAveraging" and torch.__version__ < "2.10":
         pytest.skip("this torch keeps a method in the state of SWA's schedule, which `weights_only` refuses")
 
-    class Means(Stranger):
-        def on_before_backward(self, loss):
-            self.log("loss", loss, on_epoch=True, batch_size=1)
-
     def run(*callbacks):
-        averaging = [stock.StochasticWeightAveraging(0.1)] * (cause == "StochasticWeightAveraging")
-        build = {"on_epoch=True": lambda: Means(net()), "loader has no `state_dict`": Stranger}.get(cause)
-        job(*callbacks, *averaging, build=build, module=loader() if build is Stranger else None, saving=EACH_STEP)
+        if cause == "StochasticWeightAveraging":
+            return job(*callbacks, stock.StochasticWeightAveraging(0.1), saving=EACH_STEP)
+        plain = DataLoader(list(Stream()), None, num_workers=1) if "workers" in cause else loader(Stream())
+        job(
+            *callbacks,
+            build=lambda: ImageClassifier(nn.Sequential(net(), nn.Linear(2, 4)), 4),
+            module=plain,
+            saving=EACH_STEP,
+        )
 
     run(at(6))
     with pytest.warns(UserWarning, match=f"may not be exact.*{cause}"):
@@ -349,12 +346,10 @@ def test_the_command_line_keeps_the_earlier_rows_of_its_table(monkeypatch):
     words += " --trainer.logger CSVLogger --trainer.logger.save_dir . --trainer.logger.version 0"
     words += " --trainer.callbacks+=TemplateCheckpoint --trainer.callbacks.template m.%.pt --trainer.accelerator cpu"
     table = Path("lightning_logs/version_0/metrics.csv")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*is not this run's config")
-        main(["fit", *words.split(), "--trainer.max_epochs", "2"])
-        table.write_text(table.read_text() + "2,1")  # a row that a kill has cut short
-        main(["fit", *words.split(), "--trainer.max_epochs", "3"])
-        main(["test", *words.split()])
+    main(["fit", *words.split(), "--trainer.max_epochs", "2"])
+    table.write_text(table.read_text() + "2,1")  # a row that a kill has cut short
+    main(["fit", *words.split(), "--trainer.max_epochs", "3"])
+    main(["test", *words.split()])
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [row["epoch"] for row in rows if row["val_top1"]] == ["0", "1", "2"]
     assert [bool(row["test_top1"]) for row in rows] == [False, False, False, True]

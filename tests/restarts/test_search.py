@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from lightning_utils.callbacks.checkpoint import job
+from lightning_utils.callbacks.checkpoint import resume
 from tests.restarts import search
 from tests.restarts.kills import Kill, in_real_processes
 
@@ -28,7 +28,7 @@ def test_a_ranks_own_buffers_are_restored():
 
 
 def test_a_fault_is_found_and_shrunk(monkeypatch):
-    monkeypatch.setattr(job, "restore_rank", lambda *args: None)
+    monkeypatch.setattr(resume, "restore_rank", lambda *args, **options: None)
     options, kills = {"noise": "dropout", "optimizer": "adam"}, [Kill(5), Kill(120, "SIGTERM")]
     assert any("weights" in line for line in search.faults(options, kills))
     assert search.shrink(options, kills, search.faults) == ({"noise": "dropout"}, [Kill(120)])

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.helpers import as_validated
 from lightning_utils.binary.levels import Levels, find_levels, snap
 from lightning_utils.checkpoints.atomic import atomic_write
+from lightning_utils.checkpoints.description import KEY, Description
 
 if TYPE_CHECKING:
     import onnx
@@ -49,9 +51,9 @@ def export_onnx(
     Args:
         model: A network from images to scores. It is not changed.
         example_input: A batch, which fixes all sizes but the first.
-        path: The file, which is written whole or not at all.
-        class_names: Stored as JSON under this name in the file's metadata. By default they are those of the DataModule
-            that the model's Trainer had, if any.
+        path: The file or URL, which is written whole or not at all.
+        class_names: Stored as JSON under this name in the file's metadata. By default they are the classifier's, or
+            those of the DataModule that the model's Trainer had.
         metadata: More to store there, each as JSON.
 
     >>> import torch
@@ -66,8 +68,9 @@ def export_onnx(
         raise WrongTypeError("`example_input` must be one tensor, which holds a batch of at least one image.")
     if hasattr(model, "popcount_report"):
         raise UsageError("An accelerated model cannot be exported. Export the original.")
+    description = Description.of(model)
     if class_names is None:
-        class_names = getattr(getattr(getattr(model, "_trainer", None), "datamodule", None), "class_names", None)
+        class_names = _class_names_of(model)
     with as_validated(model):
         scorer = _Scores(copy.deepcopy(model)).cpu().eval().requires_grad_(False)
     example = example_input.detach().cpu()[[0, -1]]  # the exporter would take a batch of one to be fixed
@@ -76,11 +79,23 @@ def export_onnx(
     file = _exported(scorer, example)
     if not _pack_weights(file.graph):
         warn("The model has no binary or ternary weights, so the file is an ordinary one.")
-    described = {**(metadata or {}), **({} if class_names is None else {"class_names": [str(x) for x in class_names]})}
+    described = {
+        KEY: description.stored(),
+        **(metadata or {}),
+        **({} if class_names is None else {"class_names": [str(x) for x in class_names]}),
+    }
     for key, value in described.items():
         file.metadata_props.add(key=key, value=json.dumps(value))
     with atomic_write(path) as stream:
         stream.write(file.SerializeToString())
+
+
+def _class_names_of(model: nn.Module) -> Sequence[str] | None:
+    if Description.of(model).data is not None:
+        return model.class_names  # type: ignore[return-value]
+    with suppress(AttributeError, RuntimeError):  # it is no LightningModule, or has met no Trainer
+        return model.trainer.datamodule.class_names  # type: ignore[union-attr,return-value]
+    return None
 
 
 def _exported(model: nn.Module, example: Tensor) -> "onnx.ModelProto":

@@ -97,6 +97,10 @@ class BinarizeWeights(Callback):
         with training_of(model, [], self._plan, self._record_of(model, "bake")):
             pass
 
+    def _settings(self) -> dict[str, Any]:
+        options = {f"BinarizeWeights.{name}": value for name, value in self._plan.options().items()}
+        return {"BinarizeWeights": True, **options, "BinarizeWeights.rule": self._plan.template()}
+
     def _has_record_of(self, model: nn.Module) -> bool:
         return self._record is not None and self._record.belongs_to(model.state_dict())
 

@@ -1,4 +1,4 @@
-"""A copy of a recent whole state, to be saved if an exception comes where the state is not whole."""
+"""A copy of the state at a recent boundary, to be saved if an exception or a requeue comes between two."""
 
 import copy
 import time
@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_utils._lightning.loop import collect_checkpoint
+from lightning_utils._lightning.checkpoints import collect_checkpoint
 
 _FREE_SECONDS, _SHARE_OF_THE_RUN = 2.0, 0.02
 
@@ -22,11 +22,13 @@ class Fallback:
     _began: float = field(default_factory=time.monotonic)
     _spent: float = 0.0
 
-    def is_affordable(self) -> bool:
-        return self._spent <= _FREE_SECONDS + _SHARE_OF_THE_RUN * (time.monotonic() - self._began)
+    def is_too_slow(self) -> bool:
+        return self._spent > _FREE_SECONDS + _SHARE_OF_THE_RUN * (time.monotonic() - self._began)
 
     def renew(self, trainer: Trainer, kinds: set[bool]) -> None:
         """Copy the present state. All ranks must call this together, and the first keeps the result."""
+        if not kinds:
+            return
         start = time.monotonic()
         collected = {weights_only: collect_checkpoint(trainer, weights_only) for weights_only in kinds}
         if trainer.is_global_zero:

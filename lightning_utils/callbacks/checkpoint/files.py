@@ -1,34 +1,52 @@
-"""The files of one template, and the search for the newest state among all files of a job."""
+"""The files of one template on the disk."""
 
 import os
 import posixpath
-from collections.abc import Sequence
-from dataclasses import dataclass
+import secrets
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.plugins.io import CheckpointIO
-
-from lightning_utils._common.errors import UsageError
-from lightning_utils._common.files import local_path
-from lightning_utils._lightning.loop import steps_and_batches
-from lightning_utils.callbacks.checkpoint.io import exists, is_default, is_intact, plain_values
-from lightning_utils.callbacks.checkpoint.position import KEY, POSITION
-from lightning_utils.checkpoints.atomic import remove_partials
-from lightning_utils.checkpoints.path import CheckpointPath, state_file
+from lightning_utils._common.errors import WrongStateError
+from lightning_utils._common.files import AnyPath, local_path, open_file, read_text, remove
+from lightning_utils.checkpoints.atomic import atomic_write, partial_beside, remove_partials
+from lightning_utils.checkpoints.path import CheckpointPath, exists
 
 
 class Files(CheckpointPath):
-    """A template's numbered files and its `save_last` one, in a folder that a change of directory does not move."""
+    """A template's numbered files and its `save_last` one, in a folder that a change of directory does not move.
 
-    def __init__(self, template: str | os.PathLike) -> None:
+    Two hidden files lie beside them. One names the live job. The other, only at a URL, names the newest file, since a
+    store may list that late.
+    """
+
+    def __init__(self, template: AnyPath) -> None:
         given = CheckpointPath(template, validate=False)
         folder = os.path.realpath(given.folder) if local_path(given.folder) else given.folder
         super().__init__(posixpath.join(folder, given.name), validate=False)
         self.last = self.in_folder(given.name.replace("%", "last"))
+        self.is_local = local_path(folder) is not None
+        self._claim, self._note = (self.in_folder(f".{given.name}.{kind}") for kind in ("job", "newest"))
+        self._token: str | None = None
 
     def in_folder(self, path: str) -> str:
         """The file of the same name in this folder, which may have been moved."""
         return path and self.template.removesuffix(self.name) + os.path.basename(path)
+
+    def holds(self, path: str) -> bool:
+        """Whether `path` lies in this folder."""
+        folder = os.path.dirname(local_path(path) or path)
+        return self.folder == (os.path.realpath(folder) if local_path(path) else folder)
+
+    def key_among(self, states: Mapping[str, Any]) -> str | None:
+        """The key of this template's callback among the states in a checkpoint."""
+        return next((key for key in states if isinstance(key, str) and key.endswith(f"}}{self.name!r}")), None)
+
+    def steps(self) -> list[int]:
+        noted = None if self.is_local else self.step(read_text(self._note) or "")
+        return sorted({*super().steps(), *([noted] if noted is not None and exists(self.path(noted)) else [])})
 
     def newest(self) -> dict[str, list[str]]:
         """The files that may hold the newest state, each with the numbered ones before it."""
@@ -36,77 +54,39 @@ class Files(CheckpointPath):
         found = {self.last: numbered} if exists(self.last) else {}
         return {**found, numbered[-1]: numbered[:-1]} if numbered else found
 
-    def remove_partials(self) -> None:
-        """Remove what killed writers have left."""
-        if local_path(self.folder):
+    def note_newest(self, written: list[str], link_to: str | None) -> None:
+        """After files have been written: note the numbered one, and let the `save_last` file be a link to `link_to`."""
+        for path in [] if self.is_local else [path for path in written if path != self.last]:
+            with atomic_write(self._note) as file:
+                file.write(os.path.basename(path).encode())
+        if link_to is None:
+            return
+        link = partial_beside(Path(self.last))
+        try:
+            os.symlink(os.path.basename(link_to), link)
+        except OSError:  # Windows lets few users make one
+            shutil.copy(link_to, link)
+        os.replace(link, self.last)
+
+    def claim(self) -> None:
+        """Take the template from any other job, living or killed, and remove what killed writers have left."""
+        self._token = secrets.token_hex(8)
+        with open_file(self._claim, "wb") as file:
+            file.write(self._token.encode())
+        if self.is_local:
             remove_partials(self.folder, lambda name: self.in_folder(name) == self.last or self.step(name) is not None)
 
-
-@dataclass(frozen=True)
-class Reader:
-    """Looks into checkpoints, as the user's plugin and `weights_only` allow."""
-
-    plugin: CheckpointIO
-    weights_only: bool | None = None
-
-    def read(self, path: str) -> dict[str, Any]:
-        if is_default(self.plugin):
-            return plain_values(path)
-        options: dict[str, Any] = {} if self.weights_only is None else {"weights_only": self.weights_only}
-        return self.plugin.load_checkpoint(state_file(path), **options)
-
-    def is_damaged(self, path: str) -> bool:
-        return is_default(self.plugin) and not is_intact(path)
-
-    def is_beyond(self, path: str, step: int) -> bool:
-        """Whether a file lies beyond the step at which a run starts. A damaged one is not what that run came from."""
-        return step == 0 or self.is_damaged(path) or self.read(path)["global_step"] > step
-
-
-def newest_state(reader: Reader, templates: Sequence[Files], others: Sequence[str], requeued: str | None) -> str | None:
-    """The file with the most training behind it. File times would not do, since a copy changes them.
-
-    Args:
-        reader: What opens the files.
-        templates: The files of the job's TemplateCheckpoints. The first wins a tie.
-        others: Files that Lightning's own callbacks offer.
-        requeued: SLURM's requeue file, whose folder other jobs may share.
-    """
-    ours = {path: earlier for files in templates for path, earlier in files.newest().items()}
-    for path, earlier in ours.items():
-        if reader.is_damaged(path):
-            remedy = (
-                f"The one before it is {earlier[-1]}: move the damaged file away to go on from there."
-                if earlier
-                else "There is no earlier one: move it away to start afresh."
+    def check_claim(self) -> None:
+        """Raise if a job that started later has taken the template."""
+        if read_text(self._claim) != self._token:
+            raise WrongStateError(
+                f"Another job has started on the template {self.template} since this one did, or its folder was "
+                "emptied. This one stops, so that their files do not mix. Give each job a template of its own."
             )
-            raise UsageError(f"The newest checkpoint, {path}, is damaged. {remedy}")
-    foreign = [path for path in (*others, requeued) if path and exists(path) and not reader.is_damaged(path)]
-    if len(ours) == 1 and not foreign:
-        return next(iter(ours))
-    states = {path: reader.read(path) for path in (*ours, *foreign)}
-    newest = max(ours, key=lambda path: _progress(states[path]), default=None)
-    if newest is not None:
-        foreign = [path for path in foreign if _run_of(states[path]) == _run_of(states[newest])]
-    if requeued in foreign and not _is_of_these_files(states[str(requeued)], templates, has_files=newest is not None):
-        foreign.remove(str(requeued))
-    return max([*ours, *foreign], key=lambda path: _progress(states[path]), default=None)
 
-
-def _progress(checkpoint: dict[str, Any]) -> tuple[int, int, bool, bool]:
-    """A key that orders checkpoints by their training. At a tie, a whole state wins, and an epoch's end most."""
-    point = POSITION.read(checkpoint[KEY])["point"] if KEY in checkpoint else None
-    return *steps_and_batches(checkpoint), point is not None, point == "epoch"
-
-
-def _run_of(checkpoint: dict[str, Any]) -> str | None:
-    return checkpoint.get(KEY, {}).get("run")
-
-
-def _is_of_these_files(checkpoint: dict[str, Any], templates: Sequence[Files], has_files: bool) -> bool:
-    """Whether the run of a requeue file wrote to these folders. If its files are gone, the user has started afresh."""
-    if has_files and _run_of(checkpoint) is not None:
-        return True
-    folders, states = {files.folder for files in templates}, checkpoint.get("callbacks", {}).values()
-    ours = [state for state in states if isinstance(state, dict) and state.get("dirpath") in folders]
-    return bool(ours) and (has_files or not any(state.get("saved") for state in ours))
+    def release(self) -> None:
+        """Remove the claim if it is still this job's. One that stays does no harm."""
+        with suppress(OSError):
+            if self._token is not None and read_text(self._claim) == self._token:
+                remove(self._claim)
+        self._token = None

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 
-class Switches:
+class Flags:
     """Tracks the flags that changed since training began. Earlier settings are left to the script that resumes."""
 
     def __init__(self, model: nn.Module) -> None:

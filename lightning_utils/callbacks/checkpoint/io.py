@@ -1,93 +1,72 @@
-"""Write checkpoints safely, and look into them without loading them."""
+"""Write checkpoints so that a kill cannot damage one and a failure cannot pass unseen."""
 
-import io
-import pickle
-import zipfile
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import fsspec
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
-from lightning_utils._common.errors import UsageError, warn
-from lightning_utils._common.files import local_path
+from lightning_utils._common.errors import warn
+from lightning_utils._common.files import remove
 from lightning_utils.checkpoints.atomic import atomic_write, when_free
-from lightning_utils.checkpoints.path import state_file
-from lightning_utils.checkpoints.reading import is_intact_archive
+from lightning_utils.checkpoints.path import exists
+from lightning_utils.checkpoints.reading import open_seekable
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's default plugin, except that a kill or a full disk cannot damage a local file."""
+    """In the place of Lightning's default plugin, which hides a refused save, and trusts any file from the web."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        local = local_path(path)
-        if local is None or storage_options is not None:
-            super().save_checkpoint(checkpoint, path, storage_options)
-        else:
-            with atomic_write(local) as file:
-                torch.save(checkpoint, file)
+        if storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)  # which refuses them
+        with atomic_write(path) as file:
+            torch.save(checkpoint, file)
+
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        with open_seekable(path) as file:
+            return torch.load(file, map_location=map_location, weights_only=weights_only)
 
     def remove_checkpoint(self, path: Any) -> None:
         try:
-            when_free(partial(super().remove_checkpoint, path))
+            when_free(lambda: remove(path))
         except PermissionError as error:
-            warn(f"{path} is no longer needed, but stays: {error.strerror}. It may be open elsewhere.")
+            warn(f"{path} is no longer needed, but stays: {error.strerror or error}. It may be open elsewhere.")
 
 
-def is_default(plugin: CheckpointIO) -> bool:
+def is_default(plugin: CheckpointIO | None) -> bool:
     """Whether `plugin` is Lightning's or ours, as opposed to one of the user's with a format of its own."""
     return type(plugin) in (TorchCheckpointIO, AtomicCheckpointIO)
 
 
-def exists(path: str) -> bool:
-    """Whether a path or URL exists."""
-    filesystem, inner = fsspec.core.url_to_fs(path)
-    return filesystem.exists(inner)
+def use_our_plugin(trainer: Trainer) -> None:
+    """Replace Lightning's default plugin, also inside its asynchronous one."""
+    plugin = trainer.strategy.checkpoint_io
+    if is_default(plugin):
+        trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+    elif isinstance(plugin, AsyncCheckpointIO) and is_default(plugin.checkpoint_io):
+        plugin.checkpoint_io = AtomicCheckpointIO()
 
 
-def is_intact(path: str) -> bool:
-    """Whether a checkpoint passes its checksums."""
-    filesystem, inner = fsspec.core.url_to_fs(state_file(path))
-    with filesystem.open(inner) as file:
-        return is_intact_archive(file)
+def save(trainer: Trainer, path: str, weights_only: bool, before: Callable[[], None]) -> None:
+    """Save on all ranks together, if `before` has no objection on the first."""
+    on_rank_zero(trainer, before)
+    trainer.save_checkpoint(path, weights_only)
+    plugin = trainer.strategy.checkpoint_io
+    if (
+        isinstance(plugin, TorchCheckpointIO)
+        and not is_default(plugin)
+        and not on_rank_zero(trainer, lambda: exists(path))
+    ):
+        raise OSError(f"{type(plugin).__name__} has not saved {path}. Check that the folder may be written.")
 
 
-class _TakesItems(type):
-    """Lets a pickle set items on the class `_Unread` itself, which is also each of its instances."""
-
-    def __setitem__(cls, key: Any, value: Any) -> None:
-        pass
-
-
-class _Unread(metaclass=_TakesItems):
-    """Stands for any class, function, tensor or object in a checkpoint, and takes whatever a pickle does to one."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls
-
-    __setstate__ = append = extend = add = staticmethod(lambda value: None)
-
-
-class _PlainValues(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _Unread
-
-    def persistent_load(self, identifier: Any) -> Any:
-        return _Unread
-
-
-def plain_values(path: str) -> dict[str, Any]:
-    """The numbers, strings, lists and dicts of a checkpoint. It reads no tensor, and neither imports nor runs code."""
-    filesystem, inner = fsspec.core.url_to_fs(state_file(path))
-    try:
-        with filesystem.open(inner) as file, zipfile.ZipFile(file) as archive:
-            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            return _PlainValues(io.BytesIO(archive.read(name))).load()
-    except zipfile.BadZipFile as error:
-        raise UsageError(f"{path} is damaged, or was not written by `torch.save`. Move it away.") from error
+def remove_all(trainer: Trainer, paths: list[str]) -> None:
+    """Remove files, once all that were saved before are safe."""
+    if paths and isinstance(plugin := trainer.strategy.checkpoint_io, AsyncCheckpointIO):
+        plugin.teardown()  # which waits for the saves, and raises their error
+    for path in paths:
+        trainer.strategy.remove_checkpoint(path)
 
 
 def on_rank_zero(trainer: Trainer, look: Callable[[], Any]) -> Any:

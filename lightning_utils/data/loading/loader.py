@@ -1,5 +1,6 @@
 """DataLoaders over whole batches."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,22 +25,29 @@ class TrainLoader(DataLoader):
     """A DataLoader that goes on in mid-epoch where a resumed run left off, also with other batches or ranks."""
 
     trainer: Trainer | None = None
-    _is_first_pass = True  # whether no pass has been asked for yet
+    _is_first_pass = True  # whether no pass has begun yet
     _position = (0, 0)  # the epoch, and the batches handed out in it
     _offset = 0  # the images served in that epoch, beyond what those batches would hold at the present size
     _is_resumed = False  # whether a state has been loaded since the last pass began
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # Lightning calls `iter` before it has restored its position, so nothing may start until `next`.
-        is_first_pass, self._is_first_pass = self._is_first_pass, False
-        return self._batches(is_first_pass)
+        return self._batches()  # Lightning calls `iter` before it has restored its position, so this waits for `next`
+
+    def follow(self, trainer: Trainer) -> "TrainLoader | None":
+        """This loader or a copy, which takes its place from `trainer`. None if its order is no longer ours to set."""
+        if not isinstance(self.sampler, EpochSampler):
+            return None
+        following = self if self.trainer is trainer else copy.copy(self)
+        following.trainer, following._is_first_pass = trainer, True
+        return following
 
     @property
     def _global_batch_size(self) -> int:
         """The images that all ranks together take for a batch."""
         return (self.batch_size or 1) * getattr(self.sampler, "num_replicas", 1)
 
-    def _batches(self, is_first_pass: bool) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Any]:
+        is_first_pass, self._is_first_pass = self._is_first_pass, False
         sampler, epoch, done = self.sampler, 0, 0
         if isinstance(sampler, EpochSampler):
             trainer = self._driving_trainer()

@@ -50,7 +50,8 @@ def test_a_resnet_is_25_times_smaller_and_needs_neither_torch_nor_us():
     onnx.checker.check_model(file := onnx.load("m.onnx"), full_check=True)
     assert {node.domain for node in file.graph.node} == {""}
     assert 25 * Path("m.onnx").stat().st_size < sum(weight.nbytes for weight in model.parameters() if weight.ndim > 1)
-    assert metadata() == {"class_names": names}
+    assert metadata()["class_names"] == names
+    assert metadata()["description"]["networks"][""]["class"] == "PreActResNet"
     assert str(ROOT).encode() not in Path("m.onnx").read_bytes()
 
 
@@ -80,6 +81,7 @@ def test_a_strangers_network_that_binarizes_itself():
     assert 4 * Path("m.onnx").stat().st_size < sum(weight.nbytes for weight in net.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:A `state_dict")
 def test_during_training_the_validated_weights_and_the_datas_names_are_written():
     class Export(Callback):
         def on_train_batch_end(self, trainer, model, *_):
@@ -91,7 +93,7 @@ def test_during_training_the_validated_weights_and_the_datas_names_are_written()
     model, images = lu.ImageClassifier(ConvNet(num_classes=3, in_channels=1, width=8), 3), torch.rand(4, 1, 8, 8)
     trainer(lu.BinarizeWeights(), Export(), max_steps=1).fit(model, lu.DigitsDataModule(classes=[3, 5, 8]))
     torch.testing.assert_close(scores(images), model.eval()(images).detach(), rtol=1e-4, atol=1e-5)
-    assert metadata() == {"class_names": ["3", "5", "8"]}
+    assert metadata()["class_names"] == ["3", "5", "8"]
 
 
 def test_what_is_refused():
@@ -132,10 +134,8 @@ def test_from_the_shell(data, capsys):
     assert metadata()["class_names"] == ["3", "5", "8"]
     assert metadata()["preparation"]["dims"] == [1, 8, 8]
 
-    for words, message in (("n.onnx", "the run's `--config`"), (f"n.safetensors {config}", "ends in .onnx")):
-        with pytest.raises(SystemExit):
-            run(f"export {checkpoint} {words}")
-        assert message in capsys.readouterr().err
+    with pytest.raises(lu.UsageError, match="no use for data, model"):
+        run(f"export {checkpoint} n.safetensors {config}")
     assert not list(Path().glob("n.*"))
 
 

@@ -41,6 +41,7 @@ def test_lfc_on_mnist(samples, cache):
     assert (scores.argmax(1) == labels).sum() == 9834
 
 
+@pytest.mark.filterwarnings("ignore:.*not the official")
 def test_cnv_on_cifar_10(samples, cache):
     net = loaded(cnv(), samples / "weights/finn-cnv-cifar10.safetensors")
     images, labels = next(iter(lu.CIFAR10DataModule(samples, cache_dir=cache, batch_size=500).test_dataloader()))

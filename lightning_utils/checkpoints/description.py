@@ -1,0 +1,125 @@
+"""What a checkpoint, a packed file or an ONNX file says of itself."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from lightning_utils.checkpoints.formats import Format
+from lightning_utils.checkpoints.networks import Networks, networks_in_model, networks_in_state
+
+KEY = "description"  # in a checkpoint, in a DataModule's state, in a packed file's notes and in an ONNX file's metadata
+FORMAT = Format("The description")
+_PREPARATION = Format("The description of the images")  # which 0.2 stored in the place of all this
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """What the scores mean, and how an image becomes the model's input. Its fields are stored under these names.
+
+    Args:
+        class_names: A name for each score.
+        is_normalized: Whether the images were normalized before they reached the model.
+        statistics: The mean and std of that, if they are known.
+        dims: The channels, height and width of an image before any transform. A file of 0.1 has none.
+        decoding: `cache_size`, `exif`, `background` and `bits`, as `Facts` has them.
+        normalization: The `statistics`, if it is the loader that applies them and not `test_transforms`.
+        eval_crops: The number of views.
+        test_transforms: How the per-image transform prints, if there is one. Code cannot be stored.
+    """
+
+    class_names: list[str]
+    is_normalized: bool
+    statistics: list[list[float]] | None = None
+    dims: list[int] | None = None
+    decoding: dict[str, Any] = field(default_factory=dict)
+    normalization: list[list[float]] | None = None
+    eval_crops: int = 1
+    test_transforms: str | None = None
+
+    def with_normalization_inside(self) -> "Preparation":
+        """The same for a model that does itself what the loader did."""
+        return replace(self, is_normalized=False, statistics=None, normalization=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What is known of a file's weights. A part that the file lacks is empty or None.
+
+    Args:
+        networks: The class and the arguments of each of our own networks in the model.
+        is_classifier: Whether the model is an ImageClassifier, which has a normalization only if the weights show one.
+        data: What it was trained on.
+        settings: In a checkpoint, the run's plain options by dotted names.
+    """
+
+    networks: Networks = field(default_factory=dict)
+    is_classifier: bool = False
+    data: Preparation | None = None
+    settings: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Description":
+        """What a model knows of itself. An ImageClassifier keeps the data of its last `fit` or file."""
+        model = getattr(model, "_orig_mod", model)
+        is_classifier = hasattr(type(model), "_preparation")
+        data: Any = model._preparation if is_classifier else None
+        return cls(networks=networks_in_model(model), is_classifier=is_classifier, data=data)
+
+    def stored(self) -> dict[str, Any]:
+        return FORMAT.stamp(asdict(self))
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> "Description":
+        """The inverse of `stored`."""
+        fields = {name: value for name, value in FORMAT.read(stored).items() if name != "version"}
+        return cls(**{**fields, "data": fields["data"] and Preparation(**fields["data"])})
+
+    @classmethod
+    def find(cls, content: Mapping[str, Any], state: Mapping[str, Any]) -> "Description":
+        """The description in a checkpoint or in a packed file's notes, or else what those and the `state` show.
+
+        It has none if an earlier release wrote it, or if neither our classifier nor our callback had a part in that.
+        """
+        if is_description(content.get(KEY)):
+            return cls.read(content[KEY])
+        options = content.get("hyper_parameters")
+        options = options if isinstance(options, Mapping) else {}
+        holders = [content, *(each for each in content.values() if isinstance(each, Mapping))]
+        has_our_layers = {"normalize", "net", "val_metrics"} <= getattr(state, "_metadata", {}).keys()
+        return cls(
+            networks=networks_in_state(state) or _networks_in_options(options),
+            is_classifier=has_our_layers or {"mean", "attack_warmup_epochs"} <= options.keys(),
+            data=next(filter(None, map(preparation_in, holders)), None),
+        )
+
+
+def is_description(value: object) -> bool:
+    """Whether `value` is ours. A research script may store anything under the same key."""
+    return isinstance(value, Mapping) and {"version", "networks"} <= value.keys()
+
+
+def preparation_in(state: Mapping[str, Any]) -> Preparation | None:
+    """What a DataModule's state of any release, or the notes of a packed file of 0.2, say of the images."""
+    if is_description(state.get(KEY)):
+        return Description.read(state[KEY]).data
+    trained_on, found = (
+        each if isinstance(each := state.get(key), dict) else {} for key in ("trained_on", "preparation")
+    )
+    if "class_names" in found:
+        fields = {name: value for name, value in _PREPARATION.read(found).items() if name != "version"}
+        is_normalized = bool(fields["normalization"]) or "Normalize(" in (fields["test_transforms"] or "")
+        return Preparation(**fields, is_normalized=is_normalized, statistics=fields["normalization"])
+    if "normalized" in trained_on:
+        return Preparation(class_names=trained_on["class_names"], is_normalized=trained_on["normalized"])
+    return None
+
+
+def _networks_in_options(options: Mapping[str, Any]) -> Networks:
+    """The command line notes the class and the arguments of the network among the hyperparameters."""
+    net = options.get("net")
+    if not (isinstance(net, Mapping) and str(net.get("class_path")).startswith("lightning_utils.models.")):
+        return {}
+    arguments = {name: x for name, x in net.get("init_args", {}).items() if "." not in str(x)}  # which names code
+    return {"": {"class": net["class_path"].rpartition(".")[2], "arguments": arguments, "is_edited": False}}

@@ -1,0 +1,147 @@
+"""The callback that describes a run. Our classifier, TemplateCheckpoint and the command each bring one along."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
+
+from lightning_utils._common.batches import served_by
+from lightning_utils._common.errors import UsageError
+from lightning_utils._lightning.modules import logs_hyperparameters
+from lightning_utils._lightning.names import check_lightning, wrapped
+from lightning_utils.checkpoints.description import KEY, Description, Preparation, preparation_in
+from lightning_utils.checkpoints.networks import check_variants
+from lightning_utils.runs.differences import check_same_experiment
+from lightning_utils.runs.settings import Settings, settings_of_optimizers, settings_of_run, stored_settings
+
+
+class DescribeRun(Callback):
+    """Writes the description into checkpoints, gives loggers the settings, and refuses a file of another experiment."""
+
+    def __init__(self) -> None:
+        self.is_restart = False  # whether the user has asked for "last"
+        self.takes_its_own_seed = False  # as opposed to going on with a named checkpoint's random numbers
+        self.further: Settings = {}  # what only the command line knows
+        self.on_open: list[Callable[[dict[str, Any]], None]] = []  # each gets a checkpoint before it is loaded
+        self.settings: Settings | None = None
+        self.stored: Settings = {}  # those of the checkpoint
+        self._data: Preparation | None = None
+        self._source: object = None
+        self._wrappers: ExitStack | None = None
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "DescribeRun":
+        """The one of a Trainer whose stage is being set up. It joins the callbacks if it is not among them."""
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if (found := next((each for each in callbacks if isinstance(each, cls)), None)) is None:
+            callbacks.append(found := cls())
+        found.setup(trainer, trainer.lightning_module, str(trainer.state.fn and trainer.state.fn.value))
+        return found
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._wrappers is not None:
+            return
+        check_lightning(trainer, "progress")
+        self.stored, self._source, self._data = {}, None, Description.of(pl_module).data
+        if stage == "fit":
+            self.settings = settings_of_run(trainer, trainer.strategy.broadcast(chosen_seed())) | self.further
+        self._wrappers = ExitStack()
+        # A callback's own hook comes after the weights are loaded, and not at all for a file of weights alone.
+        self._wrappers.enter_context(wrapped(trainer.strategy, "load_checkpoint", self._opener(trainer)))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._wrappers is not None:
+            self._wrappers.close()
+        self._wrappers, self.on_open, self.is_restart = None, [], False
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "")
+
+    def _opener(self, trainer: Trainer) -> Callable[..., dict[str, Any]]:
+        def open_and_check(
+            load: Callable[..., dict[str, Any]], path: Any, *args: Any, **options: Any
+        ) -> dict[str, Any]:
+            checkpoint = load(path, *args, **options)
+            if os.path.basename(path).startswith((".lr_find", ".scale_batch_size")):  # the Tuner's way back
+                return checkpoint
+            description = Description.find(checkpoint, checkpoint.get("state_dict", {}))
+            check_variants(description.networks, trainer.lightning_module, path)
+            self.stored, self._source, self._data = stored_settings(checkpoint, description), path, description.data
+            if trainer.state.fn == "fit":
+                self._compare()
+            else:
+                self.settings = description.settings
+            for edit in self.on_open:
+                edit(checkpoint)
+            return checkpoint
+
+        return open_and_check
+
+    def _compare(self) -> None:
+        assert self.settings is not None
+        check_same_experiment(self.stored, self.settings, self._source, is_restart=self.is_restart)
+        self.settings |= {
+            x: self.stored[x] for x in ("seed", "weights") if x in self.stored and self.settings.get(x) is None
+        }
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self.settings is not None
+        self.settings |= settings_of_optimizers(trainer)
+        self._compare()
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        self._data = preparation_in(data.state_dict()) if hasattr(type(data), "_settings") else None
+        if Description.of(pl_module).is_classifier:
+            pl_module._preparation = self._data  # type: ignore[assignment]
+        hidden = tuple(
+            f"{key}." for key, part in (("model", pl_module), ("data", data)) if not logs_hyperparameters(part)
+        )
+        for logger in trainer.loggers if trainer.enable_autolog_hparams else []:
+            logger.log_hyperparams({key: value for key, value in self.settings.items() if not key.startswith(hidden)})
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = replace(Description.of(pl_module), data=self._data, settings=self.settings).stored()
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" or self._data is None:
+            return
+        loaders: dict[Any, Any] = {"validate": trainer.val_dataloaders, "test": trainer.test_dataloaders}
+        for loader in CombinedLoader(loaders.get(trainer.state.fn, trainer.predict_dataloaders)).flattened:
+            if (served := served_by(loader)) is not None:
+                check_normalization(self._data, served.statistics)
+
+    on_validation_start = on_predict_start = on_test_start
+
+
+def check_normalization(trained: Preparation, statistics: Any) -> None:
+    """Refuse images that come normalized with `statistics`, or with none, to a model that was trained otherwise."""
+    if statistics is not None and not trained.is_normalized:
+        raise UsageError(
+            "These images come normalized, and the model was trained on images that did not. Drop the DataModule's "
+            "`normalize=True`, or its Normalize transform."
+        )
+    if statistics is None and trained.is_normalized:
+        now = "are not normalized"
+    elif (
+        statistics is None
+        or trained.statistics is None
+        or all(np.allclose(np.ravel(x), y, atol=1e-3) for x, y in zip(statistics, trained.statistics, strict=True))
+    ):
+        return
+    else:
+        now = f"are normalized with {np.round(np.broadcast_arrays(*statistics), 4).tolist()}"
+    values = [np.round(each, 4).tolist() for each in trained.statistics or []]
+    raise UsageError(
+        f"These images {now}, and the model was trained on images that its loader had normalized. Use the run's data "
+        f"with its `normalize=True`, or give other data `Normalize({str(values)[1:-1] or '...'})` as a transform."
+    )
+
+
+def chosen_seed() -> int | None:
+    """The seed of torch's generator, or None if nobody chose it: one that torch draws itself is far larger."""
+    return seed if (seed := torch.initial_seed()) < 2**32 else None
