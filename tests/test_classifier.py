@@ -4,8 +4,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+import schedulefree
+import timm.optim
+import timm.scheduler
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
+import transformers
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, lr_scheduler
 
@@ -156,3 +161,83 @@ def test_mistakes():
         trainer(max_epochs=-1).fit(ImageClassifier(small_net(), 4, lr_scheduler=CosineSchedule()), loader())
     with pytest.raises(ValueError, match="both"):
         ImageClassifier(small_net(), 4, mean=[0.5])
+
+
+def test_a_network_that_arrives_in_eval_mode_is_trained_but_for_what_is_frozen():
+    def modes(prepare):
+        prepare(net := nn.Sequential(small_net(), nn.BatchNorm1d(4)))
+        trainer().fit(ImageClassifier(net, 4), loader())
+        return [int(layer.num_batches_tracked) for layer in (net[0][3], net[1])]
+
+    assert modes(lambda net: net.eval()) == [5, 5]
+    assert modes(lambda net: net[0].eval()) == [0, 5]
+    assert modes(lambda net: net.eval()[0].requires_grad_(False)) == [0, 5]
+
+
+@pytest.mark.parametrize(
+    ("make", "by_step"),
+    [
+        (partial(timm.scheduler.CosineLRScheduler, t_initial=3, warmup_t=1, warmup_lr_init=0.1), False),
+        (partial(timm.scheduler.CosineLRScheduler, t_initial=6, t_in_epochs=False), True),
+        (partial(timm.scheduler.create_scheduler_v2, sched="step", decay_epochs=1), False),
+        (partial(transformers.get_linear_schedule_with_warmup, num_warmup_steps=2, num_training_steps=6), True),
+    ],
+)
+def test_other_libraries_schedulers_give_the_rates_of_their_own_loops(make, by_step):
+    used, model = [], ImageClassifier(small_net(), 4, optimizer=partial(SGD, lr=1), lr_scheduler=make)
+    spy = LambdaCallback(on_before_optimizer_step=lambda _, __, optimizer: used.append(optimizer.param_groups[0]["lr"]))
+    for epochs in (1, 3):
+        trainer(spy, TemplateCheckpoint("%.pt"), max_epochs=epochs).fit(model, loader(batches(2)), ckpt_path="last")
+    scheduler, expected = make(optimizer := SGD(model.parameters(), lr=1)), []
+    scheduler = scheduler[0] if isinstance(scheduler, tuple) else scheduler
+    for step in range(1, 7):
+        expected.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        if not hasattr(scheduler, "step_update"):
+            scheduler.step()
+        elif by_step or step % 2 == 0:
+            scheduler.step_update(step) if by_step else scheduler.step(step // 2)
+    assert used == pytest.approx(expected)
+    assert len(set(used)) > 2
+
+
+@pytest.mark.filterwarnings("ignore:PlateauLRScheduler is deprecated")
+def test_timms_plateau_follows_the_loss():
+    make = partial(timm.scheduler.PlateauLRScheduler, patience_t=0, threshold=9, mode="min", decay_rate=0.5)
+    model = ImageClassifier(small_net(), 4, optimizer=partial(SGD, lr=1e-3), lr_scheduler=make)
+    (run := trainer(max_epochs=2)).fit(model, loader(), loader())
+    assert run.optimizers[0].param_groups[0]["lr"] == 1e-3 / 4
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("name", ["lamb", "lookahead_adam", "adahessian", "muon", "madgrad"])
+def test_timms_optimizers(name):
+    model = ImageClassifier(small_net(), 4, optimizer=partial(timm.optim.create_optimizer_v2, opt=name, lr=0.01))
+    before = copy.deepcopy(model)
+    for epochs in (1, 2):
+        trainer(TemplateCheckpoint("%.pt"), max_epochs=epochs).fit(model, loader(), ckpt_path="last")
+    assert not torch.equal(model.net[0].weight, before.net[0].weight)
+
+
+def test_a_schedule_free_optimizer_is_scored_and_saved_at_its_average():
+    make, net = partial(schedulefree.SGDScheduleFree, lr=0.5), small_net()
+    optimizer, expected = make((own := copy.deepcopy(net)).parameters()), []
+    for _ in range(2):
+        optimizer.train()
+        for images, labels in batches():
+            optimizer.zero_grad()
+            cross_entropy(own.train()(images), labels).backward()
+            optimizer.step()
+        optimizer.eval()
+        expected.append({f"net.{key}": value.clone() for key, value in own.state_dict().items()})
+    model, stock = ImageClassifier(net, 4, optimizer=make), ModelCheckpoint(".", "stock", save_weights_only=True)
+    (run := trainer(TemplateCheckpoint("%.pt"), stock, max_epochs=2)).fit(model, loader(), loader(batches(1)))
+    saved = [dict(torch.load(path)["state_dict"]) for path in ("5.pt", "10.pt", "stock.ckpt")]
+    torch.testing.assert_close([*saved, dict(model.state_dict())], [*expected, *expected[1:] * 2], atol=1e-5, rtol=0)
+    loss = cross_entropy(own.eval()(batches()[0][0]), batches()[0][1])
+    assert run.callback_metrics["val_loss"] == pytest.approx(loss.item(), abs=1e-4)
+
+
+def test_a_subclass_may_keep_class_names_of_its_own():
+    (model := ImageClassifier(small_net(), 4)).class_names = list("abcd")
+    assert copy.deepcopy(model).class_names == list("abcd")

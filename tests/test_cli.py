@@ -82,8 +82,10 @@ def test_the_kept_cifar_10_weights_give_the_figure_of_the_docs(whole_cifar10, ca
 
 def test_the_demo(capsys):
     config = f"--config {CONFIGS / 'demo.yaml'} --trainer.logger CSVLogger --trainer.logger.save_dir ."
-    run(f"fit {config} --trainer.max_epochs 1 {QUIET}")
     run(f"fit {config}")
+    files = {path: path.read_bytes() for path in Path("runs/demo").glob("*.pt")}
+    run(f"fit {config}")
+    assert {path: path.read_bytes() for path in Path("runs/demo").glob("*.pt")} == files
     assert "Epoch" in capsys.readouterr().out
     run(f"test {config} --ckpt_path last")
     assert logged(2)["test_top1"] >= 0.97

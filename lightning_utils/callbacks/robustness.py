@@ -161,7 +161,8 @@ class AdversarialEvaluation(Callback):
             yield
         is_covered = not self._needs_gradients or self._helpers(trainer)
         if doubts := [each for each in self._doubts if not (is_covered and each.endswith(ADD_SQUARE))]:
-            raise UsageError(f"{self._refusal} {doubts[0]}")
+            causes = [each.removesuffix(f" {ADD_SQUARE}") for each in doubts]
+            raise UsageError(" ".join([self._refusal, *causes, *[ADD_SQUARE] * (causes != doubts)]))
 
     def _refuse_noise(self, scores: Tensor, again: Tensor) -> None:
         if (scores - again).abs().amax() > 1e-3 * scores.abs().amax():
@@ -198,7 +199,7 @@ class AdversarialEvaluation(Callback):
 
     def _check_effect(self, trainer: Trainer, name: str, harmed: int, helped: int) -> None:
         """AutoAttack and the attacks that need no gradient return an image unchanged where they fail."""
-        may_do_nothing = isinstance(self.attack, AutoAttack) or not self._needs_gradients
+        may_do_nothing = isinstance(self.attack, AutoAttack) or not self._needs_gradients or self._doubts
         if getattr(self.attack, "eps", None) == 0 or (helped <= harmed and (harmed or may_do_nothing)):
             return
         message = (

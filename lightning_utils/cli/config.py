@@ -41,7 +41,9 @@ def _check_size(text: str) -> None:
     """Go through the text without building it. An alias counts as all that it repeats."""
     limits = f"{MOST_CHARACTERS:,} characters, {MOST_VALUES:,} values and {MOST_LEVELS} levels"
     error = UsageError(f"A config may have {limits}, and this one is larger. Build what needs more in Python.")
-    if len(text) > MOST_CHARACTERS:
+    if len(text) > MOST_CHARACTERS or re.search(
+        rf"([\[{{] *){{{MOST_LEVELS + 1}}}", text
+    ):  # on which the scanner gives up
         raise error
     values, anchored = 0, dict[str | None, tuple[int, int]]()  # each anchor's values and levels
     open_: list[list[Any]] = [[None, 0, 0]]  # for each open collection: its anchor, the values before it, its levels
@@ -93,7 +95,7 @@ class SaveConfig(Callback):
         folder = trainer.log_dir or trainer.default_root_dir  # every rank must ask, since that is a broadcast
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        text = yaml.dump(self.config | changes, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(self.config | changes, sort_keys=False, allow_unicode=True)
         text = f"# lightning.pytorch=={lightning.__version__}\n{text}"
         *earlier, path = numbered_paths(folder, stem, ".yaml")
         if (path := next((each for each in earlier if read_text(each) == text), path)) not in earlier:
@@ -103,10 +105,3 @@ class SaveConfig(Callback):
             rank_zero_info(
                 f"This run's config is {path}. {os.path.basename(earlier[0])} beside it is an earlier one's."
             )
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text such as "1e-3", which the parser would read as a number."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d._]+[eE][-+]?\d+$"), None)

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from lightning_utils import AdversarialEvaluation, UsageError, UsageWarning
-from lightning_utils.attacks import FGSM, PGD, AdvertorchAttack, AutoAttack
+from lightning_utils.attacks import FGSM, PGD, AdvertorchAttack, Attack, AutoAttack
 from lightning_utils.attacks.advertorch import import_attacks
+from lightning_utils.binary import BinaryActivation
 from lightning_utils.models import XNORNet
 from tests.helpers import Stranger, loader, trainer
 
@@ -181,3 +182,83 @@ def test_a_budget_as_a_fraction(make):
     for text in ("8/0", "eight", "-8/255", "8/255/2", "8"):
         with pytest.raises(ValueError, match="eps"):
             make(text)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: PGD(0.3),
+        lambda: PGD(1.0, norm="l2"),
+        lambda: PGD(0.3, steps=1),
+        lambda: AdvertorchAttack("L2PGDAttack", eps=1.0),
+    ],
+)
+def test_the_default_step_follows_the_budget(make):
+    model, images, labels = linear_case()
+    assert accuracy(model, make()(model, images, labels), labels) <= 0.1
+    assert PGD().step_size == PGD("8/255", steps=50).step_size == 2 / 255
+
+
+def scored(model, images, labels, *evaluations, stage="test"):
+    return getattr(trainer(*evaluations), stage)(Stranger(model), loader([(images, labels)]), verbose=False)[0]
+
+
+def plain_fgsm(model, images, labels):
+    (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(model(images.requires_grad_()), labels), images)
+    return (images + 0.3 * gradient.sign()).clamp(0, 1)
+
+
+class Noisy(nn.Module):
+    def forward(self, images):
+        return images + 0.05 * torch.randn_like(images)
+
+
+@pytest.mark.parametrize(
+    ("cause", "around", "make"),
+    [
+        ("binary activations.*AutoAttack", lambda net: [BinaryActivation(), net], lambda: PGD(0.3)),
+        ("binary activations", lambda net: [BinaryActivation(), net], lambda: plain_fgsm),
+        ("ends in a softmax", lambda net: [net, nn.Softmax(1)], lambda: PGD(0.3)),
+        ("ends in a softmax", lambda net: [net, nn.Softmax(1)], lambda: plain_fgsm),
+        ("softmax saturates", lambda net: [net], lambda: plain_fgsm),
+        ("NaN or all zero.*AutoAttack", lambda net: [nn.Hardtanh(0, 0.6), net], lambda: FGSM(0.05)),
+        ("draws noise.*noise_draws", lambda net: [Noisy(), net], lambda: PGD(0.3)),
+        ("cannot cross", lambda net: [net], lambda: PGD(0.3, 0.001)),
+    ],
+)
+def test_a_figure_that_flatters_is_refused_in_a_test_and_logged_in_validation(cause, around, make):
+    line, images, labels = steep_line()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UsageWarning)
+        evaluation, model = AdversarialEvaluation(make()), nn.Sequential(*around(line))
+        assert "val_robust_top1" in scored(model, images, labels, evaluation, stage="validate")
+    with pytest.raises(UsageError, match=f"test_robust_top1 would be too high.*{cause}"):
+        scored(model, images, labels, evaluation)
+
+
+def test_what_is_not_known_to_flatter_is_logged():
+    model, images, labels = linear_case()
+    through_softmax = scored(nn.Sequential(model, nn.Softmax(1)), images, labels, AdversarialEvaluation(PGD(0.03)))
+    assert (
+        0
+        < through_softmax["test_robust_top1"]
+        == scored(model, images, labels, AdversarialEvaluation(PGD(0.03)))["test_robust_top1"]
+    )
+    averaging = AdversarialEvaluation(PGD(0.3, noise_draws=4))
+    assert scored(nn.Sequential(Noisy(), model), images, labels, averaging)["test_robust_top1"] == 0
+
+
+def test_beside_a_gradient_free_attack_an_image_must_withstand_both():
+    class Darken(Attack):
+        needs_gradients, eps = False, 0.15
+
+        def perturb(self, model, images, labels):
+            return images - 0.15
+
+    line, images, labels = steep_line()
+    images[2], model = 0.9, nn.Sequential(nn.Threshold(0.6, 0), nn.Hardtanh(0, 0.55), line)
+    free = AdversarialEvaluation(Darken(), name="free")
+    result = scored(model, images, labels, AdversarialEvaluation(FGSM(0.15)), free)
+    assert result["test_robust_top1"] == result["test_free_top1"] == pytest.approx(1 / 3)
+    with pytest.raises(UsageError, match="gradient-free"):
+        scored(model, images, labels, AdversarialEvaluation(FGSM(0.2)), free)

@@ -9,11 +9,11 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from lightning_utils import CheckpointPath, TemplateCheckpoint
-from tests.helpers import ROOT, TWO_RANKS, Crash, Stranger, batches, loader, python, trainer
+from lightning_utils import CheckpointPath, ImageClassifier, TemplateCheckpoint, UsageError, UsageWarning
+from tests.helpers import ROOT, TWO_RANKS, Crash, Stranger, batches, loader, python, small_net, trainer
 
 
 class Scripted(Stranger):
@@ -322,3 +322,67 @@ def test_of_two_equally_bad_files_the_earlier_goes(ends, monkeypatch):
             ckpt_path="last",
         )
     assert numbers() == [10, 15]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "mode"),
+    [
+        *[(name, "max") for name in ("val_top1", "val_top5", "val_pgd_top1/dataloader_idx_1", "val/acc_epoch")],
+        *[(name, "min") for name in ("val_loss", "train_loss", "loss", "val_top1_error")],
+        *[(name, None) for name in ("score", "neg_loss", "loss_scale", "error_top1", "val_gloss")],
+    ],
+)
+def test_a_monitors_direction_is_known_or_asked_for(monitor, mode):
+    if mode is None:
+        with pytest.raises(UsageError, match='mode="max"'):
+            TemplateCheckpoint("%", monitor=monitor)
+    else:
+        assert TemplateCheckpoint("%", monitor=monitor).mode == mode
+
+
+def test_the_worst_accuracy_is_not_kept_in_silence():
+    with pytest.warns(UsageWarning, match="minimal val_top1"):
+        assert TemplateCheckpoint("%", monitor="val_top1", mode="min").mode == "min"
+    for kind in (ModelCheckpoint, EarlyStopping):
+        with pytest.raises(UsageError, match=f"{kind.__name__} would take the lowest val_top1"):
+            trainer(kind(monitor="val_top1")).fit(ImageClassifier(small_net(), 4), loader(), loader())
+
+
+def test_the_ranking_survives_a_change_of_the_triggers():
+    fit(best(), max_epochs=3)
+    fit(saver := best(every_n_train_steps=5), max_epochs=5, ckpt_path="last")
+    assert (numbers(), Path(saver.best_model_path).name) == ([10, 20], "m.10.pt")
+
+
+def test_an_epochs_file_is_not_ranked_by_a_score_from_inside_it():
+    class Counting(Stranger):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", float(self.global_step))
+
+    saver = TemplateCheckpoint("run/m.%.pt", unit="epoch", monitor="val_loss")
+    trainer(saver, max_epochs=3, val_check_interval=2).fit(Counting(), loader(), loader())
+    assert {path: torch.load(path)["global_step"] for path in saver.best_k_models} == saver.best_k_models != {}
+
+
+def test_a_run_without_a_score_is_saved_all_the_same():
+    fit(best(), max_steps=3)
+    assert numbers() == [3]
+    with pytest.raises(UsageError, match="could not find the monitored key 'val_loss'"):
+        fit(every(9, "b/%", monitor="val_loss"), TemplateCheckpoint("c/%", monitor="val_loss"), max_epochs=3)
+    assert numbers("c/%") == [5]
+
+
+@pytest.mark.parametrize(("window", "expected"), [(1, [2, 4, 6, 8, 10]), (2, [2, 4])])
+def test_steps_that_lightning_does_not_count(window, expected):
+    class Sam(Stranger):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            if (batch_idx + 1) % window == 0:
+                self.optimizers().optimizer.step()
+                self.zero_grad()
+
+    for epochs in (1, 2):
+        trainer(every(2), max_epochs=epochs).fit(Sam(), loader(), ckpt_path="last")
+    assert numbers() == sorted({*expected, 5 // window})

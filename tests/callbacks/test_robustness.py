@@ -1,11 +1,13 @@
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch import nn
+from torchvision.transforms import v2
 
-from lightning_utils import AdversarialEvaluation, BinarizeWeights, DigitsDataModule
+from lightning_utils import AdversarialEvaluation, BinarizeWeights, DigitsDataModule, ImageClassifier
 from lightning_utils.attacks import FGSM, PGD
 from lightning_utils.binary import binarized
+from lightning_utils.objectives import TRADES
 from tests.helpers import TWO_RANKS, Stranger, assert_identical, batches, loader, small_net, snapshot, trainer
 
 
@@ -96,3 +98,35 @@ def test_mistakes():
         AdversarialEvaluation(PGD)
     with pytest.raises(ValueError, match="NaN"):
         trainer(AdversarialEvaluation(lambda _, x, y: x * torch.nan)).test(Stranger(), loader(batches(1)))
+
+
+def test_a_budget_is_in_pixels_wherever_the_normalization_is(model):
+    def robust(module, data):
+        return trainer(AdversarialEvaluation(PGD(0.08))).test(module, data, verbose=False)[0]["test_robust_top1"]
+
+    data = digits()
+    scaled = Stranger(model.net)
+    scaled.forward = lambda images: model(images * 0.376 + 0.3053)
+    data.normalize = True
+    assert 0.1 < robust(scaled, data) == robust(scaled, data.test_dataloader()) == robust(model, digits())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"normalize": True, "return_index": True, "eval_crops": 2},
+        {"augment": [v2.MixUp(), v2.RandomErasing(1.0, value="random")]},
+        {"augment": [v2.GaussianNoise(clip=False), v2.Normalize([0.5], [0.25])]},
+    ],
+)
+@pytest.mark.parametrize("as_objective", [False, True])
+def test_adversarial_training_takes_whatever_our_loaders_serve(options, as_objective):
+    attack, inputs = PGD(0.1, steps=2), []
+    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    net.register_forward_pre_hook(lambda net, args: inputs.append(args[0]) if net.training else None)
+    model = ImageClassifier(net, 10, **{"objective": TRADES(attack)} if as_objective else {"attack": attack})
+    clean = LambdaCallback(on_train_batch_start=lambda _, __, batch, ___: inputs.append(batch[0]))
+    data = DigitsDataModule(val_size=10, **options)
+    trainer(clean, AdversarialEvaluation(attack), limit_train_batches=1).fit(model, data)
+    std = (data.dataset_train.statistics or [[0], [1]])[1][0]
+    assert (inputs[-1] - inputs[0]).abs().max().item() * std == pytest.approx(0.1, abs=1e-5)

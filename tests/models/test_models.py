@@ -6,7 +6,9 @@ import pytest
 import scipy.fft
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_utils import ImageClassifier
 from lightning_utils.attacks.advertorch import import_attacks
@@ -263,3 +265,24 @@ def test_binary_resnet(depth, count, downsample, activation):
 def test_binary_resnet_refuses_other_options(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         BinaryResNet(**option)
+
+
+@pytest.mark.parametrize("network", [ConvNet, XNORNet])
+def test_under_deterministic_true_the_pool_avoids_the_operator_that_cuda_refuses(network):
+    """Fake tensors take the CUDA path without a card. tests/devices checks that path's values."""
+    seen = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    pool = next(module for module in network(width=2).modules() if isinstance(module, nn.AdaptiveAvgPool2d))
+    for is_deterministic in (True, False):
+        torch.use_deterministic_algorithms(is_deterministic)
+        try:
+            with FakeTensorMode(), Record():
+                pool(torch.empty(2, 3, 12, 12, device="cuda"))
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert any("adaptive" in name for name in seen) != is_deterministic

@@ -16,16 +16,24 @@ import pytest
 import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_utils import BinarizeWeights, CheckpointPath, ImageClassifier, TemplateCheckpoint, TensorDataModule
+from lightning_utils import (
+    BinarizeWeights,
+    CheckpointPath,
+    ImageClassifier,
+    TemplateCheckpoint,
+    TensorDataModule,
+    UsageError,
+)
 from lightning_utils.callbacks.checkpoint import fallback
 from lightning_utils.checkpoints import load_weights
 from lightning_utils.cli import main
-from tests.helpers import ROOT, TWO_RANKS, Stranger, assert_identical, batches, loader, sgd, snapshot, trainer
+from tests.helpers import ROOT, TWO_RANKS, Stranger, assert_identical, batches, sgd, snapshot, trainer
 
 EACH_STEP = {"every_n_train_steps": 1}
 
@@ -66,7 +74,7 @@ def job(*callbacks, folder="run", saving=None, seed=0, build=None, module=None, 
     run = trainer(*callbacks, saver, **{"max_epochs": 3, **options})
     run.callbacks.append(stock.LambdaCallback(on_train_start=lambda *_: setattr(run, "began_at", run.global_step)))
     with suppress(Killed, SystemExit):
-        run.fit(model, module or data(), ckpt_path=ckpt_path)
+        run.fit(model, data() if module is None else module, ckpt_path=ckpt_path)
     return run
 
 
@@ -250,7 +258,7 @@ def test_what_cannot_be_exact_is_named(cause):
     def run(*callbacks):
         if cause == "StochasticWeightAveraging":
             return job(*callbacks, stock.StochasticWeightAveraging(0.1), saving=EACH_STEP)
-        plain = DataLoader(list(Stream()), None, num_workers=1) if "workers" in cause else loader(Stream())
+        plain = DataLoader(list(Stream()), None, num_workers=1) if "workers" in cause else DataLoader(Stream(), None)
         job(
             *callbacks,
             build=lambda: ImageClassifier(nn.Sequential(net(), nn.Linear(2, 4)), 4),
@@ -353,3 +361,73 @@ def test_the_command_line_keeps_the_earlier_rows_of_its_table(monkeypatch):
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [row["epoch"] for row in rows if row["val_top1"]] == ["0", "1", "2"]
     assert [bool(row["test_top1"]) for row in rows] == [False, False, False, True]
+
+
+def test_the_table_has_one_row_for_each_step_after_a_restart():
+    def run(*callbacks):
+        job(
+            *callbacks,
+            saving={"every_n_train_steps": 3},
+            logger=CSVLogger(".", version=0, flush_logs_every_n_steps=1),
+            log_every_n_steps=1,
+        )
+
+    for step in (2, 5, 11, 99):
+        run(at(step))
+    rows = list(csv.DictReader(Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()))
+    assert [int(row["step"]) for row in rows if row["train_loss"]] == list(range(12))
+    assert [int(row["step"]) for row in rows if row["val_loss"]] == [3, 7, 11]
+
+
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_validation_batch_start"])
+def test_a_requeue_does_not_wait_for_a_validation(slurm, hook):
+    whole, options = job(folder="whole"), {"saving": {"every_n_epochs": 9}}
+    send = at(3 if hook == "on_after_backward" else 4, partial(signal.raise_signal, signal.SIGUSR1), hook)
+    job(send, at(4, hook="on_validation_batch_end"), **options)
+    assert slurm == [["scontrol", "requeue", "7"]]
+    resumed = job(**options)
+    assert resumed.began_at == 3
+    assert_identical(weights(resumed), weights(whole))
+
+
+def test_a_job_that_has_requeued_in_a_validation_does_not_do_so_again(slurm):
+    job(at(4, partial(signal.raise_signal, signal.SIGUSR1), "on_validation_batch_start"))
+    assert len(slurm) == 1
+
+
+@pytest.mark.parametrize("newer_ends", [True, False])
+def test_the_older_of_two_live_jobs_stops_before_it_saves_or_removes(newer_ends):
+    def start_another():
+        job(*[at(7)] * (not newer_ends), saving=saving)
+        files.update({path: path.read_bytes() for path in Path("run").iterdir()})
+
+    files, saving = {}, {**EACH_STEP, "keep_last": 1, "save_on_exception": True}
+    with pytest.raises(UsageError, match="Another job has started on the template"):
+        job(at(5, start_another), saving=saving)
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == files
+    assert numbers() == [12 if newer_ends else 7]
+
+
+def test_a_start_that_is_refused_leaves_the_live_job_alone():
+    def start_another():
+        with torch.random.fork_rng(), pytest.raises(UsageError, match="seed"):
+            job(seed=1)
+
+    assert job(at(5, start_another)).global_step == 12
+
+
+class OwnDisk(Callback):
+    """Each rank works in a folder of its own, as on nodes that share no disk."""
+
+    def setup(self, run, module, stage):
+        run.checkpoint_callback.files.__init__(f"node{run.global_rank}/m.%.pt")
+
+
+def test_ranks_without_a_shared_disk_keep_the_same_books():
+    def run(epochs, start):
+        saving = {"monitor": "val_loss", "save_top_k": 2}
+        job(OwnDisk(), saving=saving, max_epochs=epochs, ckpt_path=start, **TWO_RANKS)
+
+    run(2, None)
+    run(5, "last")
+    assert (len(numbers("node0")), numbers("node1")) == (2, [])

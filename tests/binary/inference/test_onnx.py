@@ -124,7 +124,7 @@ def test_from_the_shell(data, capsys):
     run(f"fit {options} --trainer.max_epochs 1 {QUIET} {logger}")
     (checkpoint,), config = Path().rglob("*.ckpt"), "--config lightning_logs/version_0/config.yaml"
     run(f"export {checkpoint} m.safetensors")
-    run(f"export {'m.safetensors' if data else checkpoint} m.onnx {config} --trainer.accelerator tpu")
+    run(f"export {'m.safetensors' if data else checkpoint} m.onnx {config * bool(data)} --trainer.accelerator tpu")
     assert "m.onnx: " in capsys.readouterr().out
     run(f"predict {config} --ckpt_path {checkpoint}")
     expected = np.loadtxt(*Path().rglob("predictions.csv"), delimiter=",", skiprows=1, usecols=(2, 4))
