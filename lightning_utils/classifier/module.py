@@ -33,7 +33,7 @@ from lightning_utils.binary.helpers import binary_parameter_groups
 from lightning_utils.checkpoints.description import KEY, Description
 from lightning_utils.checkpoints.networks import check_variants, networks_in_model
 from lightning_utils.classifier.modes import Modes
-from lightning_utils.classifier.schedulers import NEVER, TimmScheduler, scheduler_config, step_timms, with_plain_options
+from lightning_utils.classifier.optimization import NEVER, TimmScheduler, scheduler_config, step_timms, with_plain_options
 from lightning_utils.data.preparation import prepared
 from lightning_utils.metrics.counts import checked_labels
 from lightning_utils.metrics.loss import MeanLoss
