@@ -60,7 +60,7 @@ def test_our_own_network_needs_no_config():
 def test_a_strangers_network_is_named_and_then_gets_the_files_options():
     Path("mine.py").write_text(VARIANTS)
     run(f"fit {DATA} --model.net mine.Net --model.net.slope 0.5 {SAVER} --trainer.max_epochs 1")
-    with pytest.raises(lu.UsageError, match="mine.Net, and code that a file names is not imported"):
+    with pytest.raises(lu.UsageError, match="mine.Net as `model.net`, and code that a file names is not imported"):
         run(f"validate {DATA} --ckpt_path run/m.2.pt")
     with pytest.raises(lu.UsageError, match="slope=0.5"):
         run(f"validate {DATA} --weights run/m.2.pt --model.net mine.Net --model.net.slope 0.1")

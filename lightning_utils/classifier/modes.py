@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_utils._common.monitors import refuse_to_keep_the_worst
+from lightning_utils.checkpoints.description import Description
 from lightning_utils.checkpoints.formats import Format
 
 KEY = "training_weights"  # in a checkpoint
@@ -27,7 +28,7 @@ class Modes(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._optimizer = self._training_weights = None
-        if stage != "fit":
+        if stage != "fit" or not Description.of(pl_module).is_classifier:  # the Trainer may be used again
             return
         refuse_to_keep_the_worst(trainer, lambda name: name in ("val_top1", "val_top5"))
         if not any(module.training for module in pl_module.get_submodule("net").modules()):
@@ -47,6 +48,7 @@ class Modes(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._optimizer is not None:
+            self._optimizer.train()  # in case a subclass switches it too
             self._training_weights = [weight.detach().clone() for weight in self._weights()]
             self._optimizer.eval()
 

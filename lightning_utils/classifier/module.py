@@ -1,10 +1,9 @@
 """A LightningModule for image classification."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -14,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
 from lightning_utils._common.arguments import real_number, whole_number
@@ -22,18 +21,15 @@ from lightning_utils._common.batches import CropBatch, Served, images_of, scores
 from lightning_utils._common.checks import PendingChecks
 from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils._common.plain import plain
-from lightning_utils._common.progress import run_progress
 from lightning_utils._common.scores import scores_of
-from lightning_utils._lightning.loop import batches_done
 from lightning_utils._lightning.modules import is_built_from_a_config
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
-from lightning_utils.binary.bop import ModelParameters
-from lightning_utils.binary.helpers import binary_parameter_groups
 from lightning_utils.checkpoints.description import KEY, Description
 from lightning_utils.checkpoints.networks import check_variants, networks_in_model
+from lightning_utils.classifier import optimization
 from lightning_utils.classifier.modes import Modes
-from lightning_utils.classifier.optimization import NEVER, TimmScheduler, scheduler_config, step_timms, with_plain_options
+from lightning_utils.classifier.optimization import TimmScheduler, with_plain_options
 from lightning_utils.data.preparation import prepared
 from lightning_utils.metrics.counts import checked_labels
 from lightning_utils.metrics.loss import MeanLoss
@@ -299,18 +295,22 @@ class ImageClassifier(LightningModule):
         return scores_over_views(self, batch, images_of(batch))[0]
 
     def configure_optimizers(self) -> Any:
-        optimizer, make = self._optimizer(), self._lr_scheduler
-        if make is None:
+        optimizer = optimization.optimizer_for(self, self._make_optimizer, self._binary_group)
+        if self._lr_scheduler is None:
             return optimizer
-        if isinstance(make, Schedule):
-            spanning = LambdaLR(optimizer, partial(self._next_factor, make))
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": spanning, "interval": "step"}}
-        config = scheduler_config(make, optimizer, self._lr_interval, self.trainer, self._total_steps)
+        config = optimization.scheduler_config(self._lr_scheduler, optimizer, self._lr_interval, self.trainer)
         return {"optimizer": optimizer, "lr_scheduler": config}
+
+    def on_train_start(self) -> None:
+        optimization.check_plateau_has_a_loss(self.trainer)
+
+    def on_validation_end(self) -> None:
+        for scheduler in optimization.stepped_by_each_validation(self.trainer):
+            self.lr_scheduler_step(scheduler, self.trainer.callback_metrics["val_loss"])
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         if hasattr(scheduler, "step_update"):
-            step_timms(scheduler, self.trainer, metric)
+            optimization.step_timms(scheduler, self.trainer, metric)
         else:
             super().lr_scheduler_step(scheduler, metric)
 
@@ -349,47 +349,3 @@ class ImageClassifier(LightningModule):
             "attack": self.attack,
             "objective": self.objective,
         }
-
-    def on_train_start(self) -> None:
-        trainer, data = self.trainer, getattr(self.trainer, "datamodule", None)
-        on_plateau = any(
-            config.reduce_on_plateau and config.monitor == "val_loss" for config in trainer.lr_scheduler_configs
-        )
-        if on_plateau and (not trainer.enable_validation or (data is not None and data.val_dataloader() == [])):
-            raise UsageError(
-                "ReduceLROnPlateau follows `val_loss`, but this run does not validate. Give it validation data, with "
-                "`val_split` and `limit_val_batches` above 0, or choose a schedule such as CosineSchedule."
-            )
-
-    def on_validation_end(self) -> None:
-        trainer = self.trainer
-        for config in trainer.lr_scheduler_configs if trainer.state.fn == "fit" and not trainer.sanity_checking else ():
-            if config.frequency == NEVER:
-                self.lr_scheduler_step(config.scheduler, trainer.callback_metrics["val_loss"])
-
-    def _optimizer(self) -> Optimizer:
-        if self._binary_group is None:
-            return self._make_optimizer(ModelParameters(self))
-        real, binary = binary_parameter_groups(self)
-        optimizer = self._make_optimizer([real, {**self._binary_group, "params": binary["params"], "binary": True}])
-        # A group takes any key, and the optimizer would ignore one that it does not know.
-        if unknown := self._binary_group.keys() - optimizer.defaults.keys():
-            raise UsageError(
-                f"`binary_group` has {sorted(unknown)}, but the options of {type(optimizer).__name__} are "
-                f"{sorted(optimizer.defaults)}."
-            )
-        return optimizer
-
-    def _next_factor(self, schedule: Schedule, steps_taken: int) -> float:
-        """The factor at the middle of the next step, so that neither the first nor the last has rate 0."""
-        trainer = self.trainer
-        if not steps_taken:
-            return float(schedule.factor(min((trainer.global_step + 0.5) / self._total_steps(), 1.0)))
-        steps_in_epoch = (batches_done(trainer) - 1) // trainer.accumulate_grad_batches + 1
-        return float(schedule.factor(run_progress(trainer, steps_in_epoch, ahead=0.5) or 0.0))
-
-    def _total_steps(self) -> int:
-        total = self.trainer.estimated_stepping_batches
-        if not 0 <= total < math.inf:
-            raise UsageError("A schedule that spans the run needs its length: set `max_epochs` or `max_steps`.")
-        return max(int(total), 1)

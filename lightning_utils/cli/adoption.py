@@ -15,111 +15,112 @@ from lightning_utils._lightning.modules import is_built_from_a_config, section_o
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.cli.parser import CLASSIFIER, SIZES, Request, options_of
 
-_HARMLESS = {
-    *(f"{module.__name__}.{name}" for module in (attacks, models, objectives, schedules) for name in module.__all__),
-    *(f"{module.__name__}.{name}" for module in (torch.optim, torch.optim.lr_scheduler) for name in module.__all__),
-    "lightning_utils.binary.Bop",
-}
-_FROM_THE_DATA = (*SIZES, "mean", "std")
-_ONLY_TO_TRAIN = re.compile(r"pretrain|weights|progress|drop|gradient|path|dir|file|cache")  # among a network's options
+_MODULES = (attacks, models, objectives, schedules, torch.optim, torch.optim.lr_scheduler)
+_HARMLESS = {"lightning_utils.binary.Bop", *(f"{each.__name__}.{name}" for each in _MODULES for name in each.__all__)}
+_SUPPLIED = (*SIZES, "mean", "std")
+_ONLY_TO_TRAIN = re.compile(r"pretrain|weights|progress|drop|gradient|path|dir|file|cache")  # of a network's options
 
 
 def adopt(request: Request, file: WeightsFile, *, is_resumed: bool) -> None:
-    """Add the options of the file's model to those that are given: only its network's, unless a fit `is_resumed`.
+    """Add the file's options to those that are given: the network's and, if a fit `is_resumed`, those of training.
 
-    In `fit`, what is given wins. Elsewhere the file wins over a config, so that it runs as the network that it is.
+    What is typed wins, or is refused. In `fit`, so does a config. Elsewhere the file wins over a config.
     """
     given, is_fit = request.given, request.subcommand == "fit"
-    stored, model = _model_in(file), given.get("model") or Namespace(class_path=CLASSIFIER)
-    if is_resumed and "seed_everything" not in given and (seed := _seed_in(file)) is not None:
+    kind, stored = _model_in(file)
+    given.model = model = given.get("model") or Namespace(class_path=CLASSIFIER)
+    seed = (file.description.settings or file.rest.get("restart") or {}).get("seed")
+    if is_resumed and seed is not None and "seed_everything" not in given:
         given.seed_everything = seed
-    given.model, options = model, options_of(model)
-    stored_net = stored.pop("net", None) if isinstance(stored.get("net"), Mapping) else None
-    is_same_module = _short(stored.pop("class_path")) == _short(model.class_path)
-    if is_same_module and (is_resumed or (not is_fit and model.class_path != CLASSIFIER)):
-        _merge(request, "model", options, stored, file)
-    if stored_net is None or not (is_same_module or model.class_path == CLASSIFIER):
-        return
-    net = options.get("net")
-    is_other = isinstance(net, Namespace) and _short(net.class_path) != _short(stored_net["class_path"])
-    if is_other and is_fit and not is_resumed:
-        return
-    if is_other and (is_fit or request.is_typed("model.net") or stored_net["class_path"] not in _HARMLESS):
-        raise UsageError(
-            f"{file.path} is of a {stored_net['class_path']}, and not of a {net.class_path}. Name that one."
-        )
-    if net is None or is_other:
-        if stored_net["class_path"] not in _HARMLESS:
-            raise UsageError(
-                f"{file.path} is of a {stored_net['class_path']}, and code that a file names is not imported. Pass "
-                "that as `--model.net`, or the run's `--config`."
-            )
-        options.net = net = Namespace(class_path=stored_net["class_path"])
-    if not isinstance(net, Namespace):
-        return
-    stored_options = {**stored_net.get("init_args", {}), **stored_net.get("dict_kwargs", {})}
-    for name, value in stored_options.items() if is_resumed or not is_fit else []:
-        present = options_of(net).get(name, net.get("dict_kwargs", {}).get(name, value))
-        is_meant = is_fit or request.is_typed(f"model.net.{name}")
-        if is_meant and _differ(present, value) and name not in SIZES and not _ONLY_TO_TRAIN.search(name):
-            raise UsageError(
-                f"{file.path} is of a network with `{name}={value!r}`, and with {present!r} it would compute something "
-                "else. Leave that option out."
-            )
-    _merge(request, "model.net", options_of(net), stored_net.get("init_args", {}), file)
-    if extra := {name: x for name, x in stored_net.get("dict_kwargs", {}).items() if name not in SIZES}:
-        layers = (extra, net.get("dict_kwargs", {}))
-        net.dict_kwargs = {name: x for layer in (layers if is_fit else layers[::-1]) for name, x in layer.items()}
+    is_same_module = _short(kind) == _short(model.class_path)
+    if isinstance(stored.get("net"), Mapping) and (is_same_module or model.class_path == CLASSIFIER):
+        _adopt_network(request, file, stored.pop("net"), is_new_run=is_fit and not is_resumed)
+    if is_same_module and (is_resumed or (not is_fit and kind != CLASSIFIER)):
+        _merge(request, file, "model", options_of(model), stored)
 
 
-def _merge(request: Request, key: str, options: Namespace, stored: Mapping[str, Any], file: WeightsFile) -> None:
-    for name, value in stored.items():
-        is_fit, is_given = request.subcommand == "fit", name in options
-        if name in _FROM_THE_DATA or (is_given and (is_fit or request.is_typed(f"{key}.{name}"))):
-            if is_fit and isinstance(value, Mapping) and _short(value.get("class_path")) == _class_of(options[name]):
-                _merge(request, f"{key}.{name}", options_of(options[name]), value.get("init_args", {}), file)
-        elif key == "model.net" and not is_fit and _ONLY_TO_TRAIN.search(name):
-            continue
-        elif code := _code_named_by(value):
-            if not is_given and key + name != "modelobjective":
-                raise UsageError(
-                    f"{file.path} has {code} in `{key}.{name}`, and code that a file names is not imported. Give that "
-                    "option yourself, or the run's `--config`."
-                )
-        elif not is_given or _differ(options[name], value):
-            if is_given:
-                rank_zero_info(f"{file.path} has `{key}.{name}={value!r}`, which takes the place of the config's.")
-            options[name] = _without_sizes(value)
-
-
-def _model_in(file: WeightsFile) -> dict[str, Any]:
+def _model_in(file: WeightsFile) -> tuple[str, dict[str, Any]]:
     """The class and the options that the command has saved or, from a run in Python, those of our own network."""
     saved = file.rest.get("hyper_parameters")
     if isinstance(saved, Mapping) and is_built_from_a_config(saved):
         kind, options = section_of(saved)
-        return {"class_path": kind or CLASSIFIER, **options}
-    if (net := file.description.networks.get("")) is None or net["is_edited"]:
-        return {"class_path": CLASSIFIER}
-    section = {"class_path": f"{models.__name__}.{net['class']}", "init_args": net["arguments"]}
-    plain = {name: saved[name] for name in ("label_smoothing",) if isinstance(saved, Mapping) and name in saved}
-    return {"class_path": CLASSIFIER, "net": section, **plain}
+        return kind or CLASSIFIER, options
+    options = {"label_smoothing": saved["label_smoothing"]} if "label_smoothing" in (saved or {}) else {}  # type: ignore[index]
+    if (net := file.description.networks.get("")) is not None and not net["is_edited"]:
+        options["net"] = {"class_path": f"{models.__name__}.{net['class']}", "init_args": net["arguments"]}
+    return CLASSIFIER, options
 
 
-def _seed_in(file: WeightsFile) -> int | None:
-    return (file.description.settings or file.rest.get("restart") or {}).get("seed")
+def _adopt_network(request: Request, file: WeightsFile, stored: Mapping[str, Any], is_new_run: bool) -> None:
+    options, kind, is_fit = options_of(request.given.model), stored["class_path"], request.subcommand == "fit"
+    net = options.get("net")
+    if net is not None and _class_of(net) != _short(kind):
+        if is_new_run or not isinstance(net, Namespace):
+            return  # the keys decide
+        if is_fit or request.is_typed("model.net") or kind not in _HARMLESS:
+            raise UsageError(f"{file.path} is of a {kind}, and not of a {net.class_path}. Name that one.")
+        rank_zero_info(f"{file.path} is of a {kind}, which takes the place of the config's network.")
+        net = None
+    if net is None:
+        if kind not in _HARMLESS:
+            raise _not_imported(file, kind, "model.net")
+        options.net = net = Namespace(class_path=kind)
+    for part in ("init_args", "dict_kwargs"):
+        theirs = {name: x for name, x in stored.get(part, {}).items() if is_fit or not _ONLY_TO_TRAIN.search(name)}
+        ours = options_of(net) if part == "init_args" else net.get(part, {})
+        for name in set(theirs).intersection(ours.keys()).difference(SIZES):
+            is_meant = not is_new_run and (is_fit or request.is_typed(f"model.net.{name}"))
+            if is_meant and _differ(ours[name], theirs[name]) and not _ONLY_TO_TRAIN.search(name):
+                raise UsageError(
+                    f"{file.path} is of a network with `{name}={theirs[name]!r}`, and with {ours[name]!r} it would "
+                    "compute something else. Leave that option out."
+                )
+        _merge(request, file, "model.net", ours, theirs)
+        if ours:
+            net[part] = ours
+
+
+def _merge(request: Request, file: WeightsFile, key: str, given: Any, stored: Mapping[str, Any]) -> None:
+    """Write the `stored` options into the `given` ones of the section `key`."""
+    is_fit = request.subcommand == "fit"
+    for name, value in stored.items():
+        option, is_given = f"{key}.{name}", name in given
+        if name in _SUPPLIED and key.count(".") < 2:
+            continue
+        if is_given and isinstance(value, Mapping) and _short(value.get("class_path")) == _class_of(given[name]):
+            _merge(request, file, option, options_of(given[name]), _without_sizes(value.get("init_args", {})))
+        elif code := _code_named_by(value):
+            if not is_given and (is_fit or name != "objective"):
+                raise _not_imported(file, code, option)
+        elif not is_given:
+            given[name] = _without_sizes(value)
+        elif not (is_fit or request.is_typed(option)) and _differ(given[name], value):
+            rank_zero_info(f"{file.path} has `{option}={value!r}`, which takes the place of the config's.")
+            given[name] = _without_sizes(value)
+
+
+def _not_imported(file: WeightsFile, code: str, option: str) -> UsageError:
+    return UsageError(
+        f"{file.path} has {code} as `{option}`, and code that a file names is not imported. Pass `--{option}` "
+        "yourself, or the run's `--config`."
+    )
 
 
 def _code_named_by(value: Any) -> str | None:
     """The first text in `value` that the parser might import."""
-    if isinstance(value, Mapping | list | tuple):
-        return next(filter(None, map(_code_named_by, value.values() if isinstance(value, Mapping) else value)), None)
+    if isinstance(value, Mapping):
+        kind = value.get("class_path")
+        return str(kind) if kind is not None and str(kind) not in _HARMLESS else _code_named_by(list(value.values()))
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(_code_named_by, value)), None)
     if not isinstance(value, str) or value in _HARMLESS:
         return None
-    # Text may also be a config of its own, or the name of one.
-    if re.search(r"class_path|\.(ya?ml|json)$", value):
+    if re.search(r"""[:{"'!]|\.(ya?ml|json)$""", value) and not re.fullmatch(
+        r"\w+://[\w./-]+", value
+    ):  # a config, or its name
         return value
-    is_dotted = re.fullmatch(r"[^\W\d]\w*(\.\w+)+", value.strip())
-    return value if is_dotted and importlib.util.find_spec(value.strip().partition(".")[0]) else None
+    module = re.match(r"\s*([^\W\d]\w*)\.", value)
+    return value if module and importlib.util.find_spec(module[1]) else None
 
 
 def _without_sizes(value: Any) -> Any:
@@ -130,10 +131,9 @@ def _without_sizes(value: Any) -> Any:
 
 def _differ(given: Any, stored: Any) -> bool:
     """Whether two plain values do. An object or a function is taken on trust."""
-    is_plain = given is None or isinstance(given, str | int | float | list | tuple)
-    return is_plain and (list(given) if isinstance(given, tuple) else given) != (
-        list(stored) if isinstance(stored, tuple) else stored
-    )
+    if isinstance(given, list | tuple) and isinstance(stored, list | tuple):
+        return list(given) != list(stored)
+    return isinstance(given, str | int | float | None) and given != stored
 
 
 def _class_of(section: Any) -> str | None:

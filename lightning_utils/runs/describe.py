@@ -15,6 +15,7 @@ from lightning_utils._common.batches import served_by
 from lightning_utils._common.errors import UsageError
 from lightning_utils._lightning.modules import logs_hyperparameters
 from lightning_utils._lightning.names import check_lightning, wrapped
+from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.description import KEY, Description, Preparation, preparation_in
 from lightning_utils.checkpoints.networks import check_variants
 from lightning_utils.runs.differences import check_same_experiment
@@ -70,7 +71,7 @@ class DescribeRun(Callback):
             checkpoint = load(path, *args, **options)
             if os.path.basename(path).startswith((".lr_find", ".scale_batch_size")):  # the Tuner's way back
                 return checkpoint
-            description = Description.find(checkpoint, checkpoint.get("state_dict", {}))
+            description = Description.find(checkpoint, state := checkpoint.get("state_dict", {}))
             check_variants(description.networks, trainer.lightning_module, path)
             self.stored, self._source, self._data = stored_settings(checkpoint, description), path, description.data
             if trainer.state.fn == "fit":
@@ -79,6 +80,7 @@ class DescribeRun(Callback):
                 self.settings = description.settings
             for edit in self.on_open:
                 edit(checkpoint)
+            _settle_absent_callbacks(trainer, WeightsFile(path, state, checkpoint, description))
             return checkpoint
 
         return open_and_check
@@ -116,6 +118,16 @@ class DescribeRun(Callback):
                 check_normalization(self._data, served.statistics)
 
     on_validation_start = on_predict_start = on_test_start
+
+
+def _settle_absent_callbacks(trainer: Trainer, file: WeightsFile) -> None:
+    """Lightning warns of each callback whose state has no owner. Ours are not needed, unless the weights are real."""
+    callbacks, states = trainer.callbacks, file.rest.get("callbacks", {})  # type: ignore[attr-defined]
+    if trainer.state.fn != "fit" and not any(hasattr(callback, "keep_real") for callback in callbacks):
+        file.to_score()
+    for key in states.keys() - {callback.state_key for callback in callbacks}:
+        if str(key).startswith(("BinarizeWeights", "TemplateCheckpoint")):
+            del states[key]
 
 
 def check_normalization(trained: Preparation, statistics: Any) -> None:

@@ -112,6 +112,8 @@ def test_load_model_does_not_guess_what_a_file_lacks():
     fitted(ConvNet(in_channels=1, width=2), None, lu.BinarizeWeights(keep_real=True))
     with pytest.raises(lu.UsageError, match="keep_real"):
         lu.load_model("1.pt")
+    with pytest.raises(lu.UsageError, match="keep_real"):
+        trainer().test(flipped, digits(), ckpt_path="1.pt")
 
 
 def test_files_of_earlier_releases_open_with_what_they_have():
