@@ -58,14 +58,13 @@ def everything(wrap):
     trainer(BinarizeWeights()).fit(model, loader())
     callbacks = [
         AdversarialEvaluation(AdvertorchAttack("GradientSignAttack", eps=0.02)),
-        AdversarialEvaluation(lambda net, x, _: (x - 0.5 * net(x).mean()).clamp(0, 1), name="own"),
+        AdversarialEvaluation(lambda net, x, y: attack(net, x - 0 * net(x).mean(), y), name="own"),
         ConfusionReport(),
     ]
     results = [trainer(*callbacks).test(each, loader(), verbose=False) for each in (model, Silent(model.net))]
     return results, attack(model.net, *batches(1)[0]), trainer().predict(model, loader())
 
 
-@pytest.mark.filterwarnings("ignore:.*says nothing of robustness")
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_scores_in_a_container_give_what_plain_scores_do(container):
     assert_identical(everything(CONTAINERS[container]), everything(lambda scores: scores))

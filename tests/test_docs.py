@@ -70,8 +70,10 @@ def test_a_notebook(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in json.loads(path.read_text())["cells"])
     notebook = NotebookClient(read(path, 4), timeout=240).execute()
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in data for data in shown)
+    shown = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in shown)
+    warned = re.findall(r"UsageWarning: .*", "".join(output.get("text", "") for output in shown))
+    assert [line for line in warned if "is not the official" not in line] == []
 
 
 def test_the_xnor_example(capsys):

@@ -298,7 +298,7 @@ class ImageClassifier(LightningModule):
         optimizer = optimization.optimizer_for(self, self._make_optimizer, self._binary_group)
         if self._lr_scheduler is None:
             return optimizer
-        config = optimization.scheduler_config(self._lr_scheduler, optimizer, self._lr_interval, self.trainer)
+        config = optimization.scheduler_config(self._lr_scheduler, optimizer, self._lr_interval, self)
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def on_train_start(self) -> None:
@@ -327,9 +327,8 @@ class ImageClassifier(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Callbacks are not asked for a file of weights alone.
         checkpoint.setdefault(KEY, Description.of(self).stored())
-        for callback in getattr(self._attached, "callbacks", []):
-            if isinstance(callback, Modes):
-                callback.on_save_checkpoint(self.trainer, self, checkpoint)
+        for modes in (each for each in getattr(self._attached, "callbacks", []) if isinstance(each, Modes)):
+            modes.on_save_checkpoint(self.trainer, self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         description = Description.find(checkpoint, checkpoint.get("state_dict", {}))

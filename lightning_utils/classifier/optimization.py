@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR, ReduceLROnPlateau
@@ -49,18 +49,20 @@ def optimizer_for(model: nn.Module, make: Callable, binary_group: dict[str, Any]
     return optimizer
 
 
-def scheduler_config(make: Schedule | Callable, optimizer: Optimizer, interval: str | None, trainer: Trainer) -> dict:
+def scheduler_config(
+    make: Schedule | Callable, optimizer: Optimizer, interval: str | None, model: LightningModule
+) -> dict:
     """Make the scheduler, and return it as `configure_optimizers` must."""
     if isinstance(make, Schedule):
-        return {"scheduler": LambdaLR(optimizer, partial(_next_factor, make, trainer)), "interval": "step"}
+        return {"scheduler": LambdaLR(optimizer, partial(_next_factor, make, model)), "interval": "step"}
     defaults = {name: parameter.default for name, parameter in inspect.signature(make).parameters.items()}
     options = defaults | getattr(make, "keywords", {})  # the command line's partial has no signature of its own
     lacks_its_length = all(options.get(name, 0) is None for name in ("total_steps", "epochs"))  # as OneCycleLR may
-    scheduler = make(optimizer, **({"total_steps": _total_steps(trainer)} if lacks_its_length else {}))
+    scheduler = make(optimizer, **({"total_steps": _total_steps(model.trainer)} if lacks_its_length else {}))
     scheduler = scheduler[0] if isinstance(scheduler, tuple) else scheduler  # timm's factory adds the epochs
     if _follows_the_loss(scheduler):
         # Lightning can count only epochs or batches, so for any other rhythm `on_validation_end` steps it.
-        epochs = None if interval == "step" else trainer.check_val_every_n_epoch
+        epochs = None if interval == "step" else model.trainer.check_val_every_n_epoch
         plateau = {"monitor": "val_loss", "reduce_on_plateau": True, "frequency": epochs or _NEVER}
         return {"scheduler": scheduler, "interval": "epoch", **plateau}
     counts_steps = isinstance(scheduler, OneCycleLR | CyclicLR) or not getattr(scheduler, "t_in_epochs", True)
@@ -68,8 +70,9 @@ def scheduler_config(make: Schedule | Callable, optimizer: Optimizer, interval: 
     return {"scheduler": scheduler, "interval": interval or ("step" if counts_steps else "epoch")}
 
 
-def _next_factor(schedule: Schedule, trainer: Trainer, steps_taken: int) -> float:
+def _next_factor(schedule: Schedule, model: LightningModule, steps_taken: int) -> float:
     """The factor at the middle of the next step, so that neither the first nor the last has rate 0."""
+    trainer = model.trainer
     if not steps_taken:
         return float(schedule.factor(min((trainer.global_step + 0.5) / _total_steps(trainer), 1.0)))
     steps_in_epoch = (batches_done(trainer) - 1) // trainer.accumulate_grad_batches + 1

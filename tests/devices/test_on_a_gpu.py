@@ -252,6 +252,7 @@ def test_a_list_of_transforms(gpu, case, last):
             augment=[*last, EVERY_TRANSFORM[case](v2)],
             device=str(device),
             val_split=0,
+            test_split=0,
         )
         loader, before = data.train_dataloader(), gpu.waits()
         return next(iter(loader)), gpu.waits() - before
@@ -352,7 +353,7 @@ def test_evaluation_checks_each_batch(gpu):
             gpu.trainer(*[lu.AdversarialEvaluation(attack)] if attack else []).test(classifier(), data, verbose=False)
     blunt = classifier()
     blunt.net.register_forward_pre_hook(lambda _, args: args[0].round())
-    with pytest.warns(UserWarning, match="NaN or all zero"):
+    with pytest.raises(lu.UsageError, match="NaN or all zero"):
         gpu.trainer(lu.AdversarialEvaluation(FGSM())).test(blunt, loader(batches(1)), verbose=False)
 
 
@@ -375,7 +376,7 @@ def test_pgd(gpu, norm):
 def test_random_starts_repeat_and_leave_the_devices_generator_alone(gpu):
     def attack(model, images, labels):
         draws.append(torch.rand_like(images))
-        return images
+        return FGSM(0.3)(model, images, labels)
 
     draws, module = [], torch.get_device_module(gpu.device)
     for _ in range(2):

@@ -8,7 +8,7 @@ from lightning_utils.callbacks.checkpoint import resume
 from tests.restarts import search
 from tests.restarts.kills import Kill, in_real_processes
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger")
 
 
 @pytest.mark.parametrize("seed", range(24))

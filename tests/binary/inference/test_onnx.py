@@ -134,7 +134,7 @@ def test_from_the_shell(data, capsys):
     assert metadata()["class_names"] == ["3", "5", "8"]
     assert metadata()["preparation"]["dims"] == [1, 8, 8]
 
-    with pytest.raises(lu.UsageError, match="no use for data, model"):
+    with pytest.raises(lu.UsageError, match="no use for .*data, model"):
         run(f"export {checkpoint} n.safetensors {config}")
     assert not list(Path().glob("n.*"))
 
