@@ -2,9 +2,12 @@
 
 import csv
 import os
+import shutil
 import sys
+from functools import partial
 
 import pytest
+import schedulefree
 import torch
 from PIL import Image
 from torch import nn
@@ -90,6 +93,39 @@ def test_the_files_of_the_command_line_of_0_2_still_open(monkeypatch):
         with open("predictions.csv") as file:
             assert [row["predicted_class"] in ("3", "5", "8") for row in csv.DictReader(file)] == [True]
         os.remove("predictions.csv")
+
+
+def test_the_files_of_the_command_line_of_0_3_still_open(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["pytest"])
+    shutil.copy(STORED / "cli-0.3.pt", "m.2.pt")
+    main(["fit", "--config", str(STORED / "config-0.3.yaml"), "--ckpt_path", "last"])
+    resumed, packed = lu.load_model("m.4.pt"), lu.load_model(STORED / "cli-0.3.safetensors")
+    torch.testing.assert_close(snapshot(resumed), snapshot(packed), atol=1e-4, rtol=0)
+    assert packed.class_names == ["3", "5", "8"]
+    assert packed.prepare(Image.new("RGB", (20, 30))).shape == (1, 8, 8)
+
+
+def schedule_free_run(**options):
+    torch.manual_seed(0)
+    net, make = nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), partial(schedulefree.SGDScheduleFree, lr=0.5)
+    model, saver = lu.ImageClassifier(net, 2, optimizer=make), lu.TemplateCheckpoint("m.%.pt", every_n_train_steps=2)
+    trainer(saver, max_steps=3).fit(model, lu.DigitsDataModule(classes=[3, 5]), **options)
+    return snapshot(model)
+
+
+def test_the_training_weights_of_0_3_still_open(monkeypatch, tmp_path_factory):
+    resumed = schedule_free_run(ckpt_path=STORED / "schedule-free-0.3.pt")
+    monkeypatch.chdir(tmp_path_factory.mktemp("unbroken"))
+    torch.testing.assert_close(resumed, schedule_free_run())
+
+
+@pytest.mark.parametrize(("key", "owner"), [("description", "description"), ("training_weights", "weights")])
+def test_a_newer_entry_is_refused(key, owner):
+    saved = torch.load(STORED / "schedule-free-0.3.pt")
+    saved[key]["version"] = 99
+    torch.save(saved, "newer.pt")
+    with pytest.raises(ValueError, match=f"{owner}.* has format version 99.*Upgrade"):
+        schedule_free_run(ckpt_path="newer.pt")
 
 
 @pytest.mark.parametrize(
