@@ -241,3 +241,24 @@ def test_a_schedule_free_optimizer_is_scored_and_saved_at_its_average():
 def test_a_subclass_may_keep_class_names_of_its_own():
     (model := ImageClassifier(small_net(), 4)).class_names = list("abcd")
     assert copy.deepcopy(model).class_names == list("abcd")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"attack_warmup_epochs": 1}, "is for an `attack`"),
+        ({"lr_interval": "step"}, "is for an `lr_scheduler`"),
+        ({"lr_scheduler": partial(torch.optim.lr_scheduler.ReduceLROnPlateau, mode="max")}, 'mode="min"'),
+    ],
+)
+def test_an_option_that_could_not_work_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        trainer().fit(ImageClassifier(small_net(), 4, **options), loader(), loader())
+
+
+def test_a_scheduler_of_transformers_steps_at_each_step_behind_a_lambda():
+    from transformers import get_linear_schedule_with_warmup
+
+    model = ImageClassifier(small_net(), 4, lr_scheduler=lambda each: get_linear_schedule_with_warmup(each, 10, 20))
+    (run := trainer()).fit(model, loader())
+    assert run.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.001 * 5 / 10)

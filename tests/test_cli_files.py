@@ -12,6 +12,7 @@ from PIL import Image
 import lightning_utils as lu
 from lightning_utils.cli import config
 from lightning_utils.models import ConvNet
+from tests.helpers import trainer
 from tests.test_cli import DIGITS, QUIET, SAVER, logged, run
 from tests.test_cli_own import BRIEF, CONFIG, LOGGER, _own_file, predictions, state, write_photos  # noqa: F401
 
@@ -173,3 +174,88 @@ def test_a_config_with_a_section_for_each_subcommand():
     run("--config all.yaml fit")
     with pytest.raises(FileNotFoundError, match="absent.pt"):
         run("--config all.yaml test")
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adadelta, torch.optim.RMSprop])
+def test_an_optimizer_has_its_own_defaults(kind, capsys):
+    command = f"fit {DATA} --model.net ConvNet --model.net.width 1 --model.optimizer {kind.__name__}"
+    run(f"{command} {SAVER} --trainer.max_steps 1")
+    expected = kind([torch.ones(1)]).defaults
+    assert torch.load("run/m.1.pt")["optimizer_states"][0]["param_groups"][0].items() >= expected.items()
+    capsys.readouterr()
+    with pytest.raises(SystemExit):
+        run(f"{command} --print_config")
+    printed = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]["optimizer"]["init_args"]
+    assert [printed[name] for name in ("lr", "weight_decay")] == [expected["lr"], expected["weight_decay"]]
+
+
+def test_a_scheduler_of_timm():
+    scheduler = "--model.lr_scheduler timm.scheduler.StepLRScheduler --model.lr_scheduler.decay_t 1"
+    options = "--model.lr_scheduler.decay_rate 0.5 --trainer.max_epochs 1"
+    run(f"fit {DATA} --model.net ConvNet --model.net.width 1 {scheduler} {options} {SAVER}")
+    assert torch.load("run/m.2.pt")["optimizer_states"][0]["param_groups"][0]["lr"] == 0.0005
+
+
+@pytest.mark.parametrize("option", ["binary_weights", "bidirectional", "profile"])
+def test_an_option_is_not_dropped_for_a_word_in_its_name(option):
+    Path(f"with_{option}.py").write_text(VARIANTS.replace("slope", option))
+    net = f"{DATA} --model.net with_{option}.Net"
+    run(f"fit {net} --model.net.{option} 0.9 {SAVER} --trainer.max_epochs 1")
+    expected = newest("val_loss")
+    run(f"validate {net} --ckpt_path run/m.2.pt")
+    assert newest("val_loss") == pytest.approx(expected)
+
+
+def fit_in_python(model):
+    data = lu.DigitsDataModule(train_size=40)
+    trainer(lu.BinarizeWeights(), lu.TemplateCheckpoint("run/m.%.pt"), max_epochs=1).fit(model, data)
+    return trainer().test(model, data, verbose=False)[0]["test_loss"]
+
+
+def test_a_subclass_with_a_forward_of_its_own_is_not_taken_for_the_classifier():
+    class Inverting(lu.ImageClassifier):
+        def forward(self, images):
+            return super().forward(1 - images)
+
+    fit_in_python(Inverting(ConvNet(in_channels=1, width=2), 10))
+    run("export run/m.2.pt m.safetensors")
+    for route in (
+        lambda: lu.load_model("m.safetensors"),
+        lambda: run(f"test {DATA} --ckpt_path run/m.2.pt"),
+        lambda: run(f"test {DATA} --weights m.safetensors"),
+        lambda: run("export run/m.2.pt m.onnx"),
+    ):
+        with pytest.raises(lu.UsageError, match="Inverting, which has a `forward` of its own"):
+            route()
+    lu.checkpoints.load_weights(Inverting(ConvNet(in_channels=1, width=2), 10), "run/m.2.pt")
+
+
+def test_a_run_in_python_does_not_go_on_without_its_attack_and_export_spares_its_files():
+    fit_in_python(lu.ImageClassifier(ConvNet(in_channels=1, width=2), 10, attack=lu.attacks.FGSM()))
+    command = f"fit {DATA} --ckpt_path run/m.2.pt --trainer.callbacks+=BinarizeWeights --trainer.max_epochs 2"
+    with pytest.raises(lu.UsageError, match="FGSM as `attack`"):
+        run(command)
+    run(f"{command} --model.attack null")
+    before = Path("run/m.2.pt").read_bytes()
+    for _ in range(2):
+        run("export run/m.2.pt m.safetensors")
+    with pytest.raises(FileExistsError, match="would replace"):
+        run("export m.safetensors run/m.2.pt")
+    assert Path("run/m.2.pt").read_bytes() == before
+
+
+def test_a_compiled_networks_checkpoint():
+    expected = fit_in_python(lu.ImageClassifier(torch.compile(ConvNet(in_channels=1, width=2), backend="eager"), 10))
+    run(f"test {DATA} --ckpt_path run/m.2.pt")
+    assert newest("test_loss") == pytest.approx(expected)
+    with pytest.raises(lu.UsageError, match="wrapped by `torch.compile`"):
+        run(f"fit {DATA} --ckpt_path run/m.2.pt --trainer.callbacks+=BinarizeWeights")
+
+
+def test_a_restart_does_not_need_the_weights_that_the_job_began_with():
+    fit_in_python(lu.ImageClassifier(ConvNet(in_channels=1, width=2), 10))
+    os.replace("run/m.2.pt", "start.pt")
+    for epochs in (1, 2):
+        run(f"fit {DATA} --weights start.pt --ckpt_path last {SAVER} --trainer.max_epochs {epochs}")
+        Path("start.pt").unlink(missing_ok=True)
+    assert Path("run/m.4.pt").exists()

@@ -13,7 +13,7 @@ from lightning_utils._common.checks import check_range
 from lightning_utils._common.devices import to_device
 from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.scores import scores_of
-from lightning_utils.attacks.masking import check_no_binary_activations
+from lightning_utils.attacks.masking import check_no_binary_activations, repeat_doubt
 
 
 def _module_of(model: Callable) -> nn.Module:
@@ -84,6 +84,7 @@ class Attack(ABC):
         if not len(images):
             return images.detach().clone()
         check_range(images, _verify_pixels)
+        repeat_doubt(self._shortfall)
         if self.needs_gradients:
             check_no_binary_activations(_module_of(model))
         with attack_mode(model):

@@ -25,6 +25,12 @@ def doubt(message: str) -> None:
         doubts.append(message)
 
 
+def repeat_doubt(message: str | None) -> None:
+    """The same for one that has been warned of, and so goes only to a collector."""
+    if message is not None and _DOUBTS.get() is not None:
+        doubt(message)
+
+
 @contextmanager
 def collecting_doubts(doubts: list[str]) -> Iterator[None]:
     """Inside the block, doubts go into that list."""
@@ -45,6 +51,11 @@ class Logits:
 
     def __call__(self, images: Tensor) -> Tensor:
         scores = scores_of(self.model(images))
+        if type(scores.grad_fn).__name__.startswith(("SigmoidBackward", "TanhBackward")):
+            doubt(
+                "The model ends in a sigmoid or a tanh, which hides the gradient wherever it is confident, so an "
+                "attack overstates robustness. Let it return the scores before that."
+            )
         earlier, now = self._ends_in_softmax, are_probabilities(scores)
         self._ends_in_softmax = now if earlier is None else earlier & now
         lowest = scores.detach().float().amin() / max(torch.finfo(scores.dtype).tiny, 1e-37)

@@ -86,8 +86,6 @@ class AdversarialEvaluation(Callback):
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reset(trainer.test_dataloaders, pl_module.device)
-        if shortfall := getattr(self.attack, "_shortfall", None):
-            raise UsageError(f"{self._refusal} {shortfall}")
 
     def _reset(self, loaders: Any, device: torch.device) -> None:
         combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "sequential")

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.formats import Format
-from lightning_utils.checkpoints.networks import Networks, networks_in_model, networks_in_state
+from lightning_utils.checkpoints.networks import Networks, check_variants, networks_in_model, networks_in_state
 
 KEY = "description"  # in a checkpoint, in a DataModule's state, in a packed file's notes and in an ONNX file's metadata
 FORMAT = Format("The description")
@@ -50,12 +51,14 @@ class Description:
     Args:
         networks: The class and the arguments of each of our own networks in the model.
         is_classifier: Whether the model is an ImageClassifier, which has a normalization only if the weights show one.
+        subclass: The name of the classifier's class, if that has a `forward` of its own.
         data: What it was trained on.
         settings: In a checkpoint, the run's plain options by dotted names.
     """
 
     networks: Networks = field(default_factory=dict)
     is_classifier: bool = False
+    subclass: str | None = None
     data: Preparation | None = None
     settings: dict[str, Any] | None = None
 
@@ -65,7 +68,18 @@ class Description:
         model = getattr(model, "_orig_mod", model)
         is_classifier = hasattr(type(model), "_preparation")
         data: Any = model._preparation if is_classifier else None
-        return cls(networks=networks_in_model(model), is_classifier=is_classifier, data=data)
+        owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+        subclass = owner.__name__ if is_classifier and not owner.__module__.startswith("lightning_utils.") else None
+        return cls(networks=networks_in_model(model), is_classifier=is_classifier, subclass=subclass, data=data)
+
+    def check_network(self, model: nn.Module, source: object) -> None:
+        """Refuse a model that has the keys of these weights, and would compute something else with them."""
+        check_variants(self.networks, model, source)
+        if self.subclass and (ours := Description.of(model)).is_classifier and not ours.subclass:
+            raise UsageError(
+                f"{source} is of a {self.subclass}, which has a `forward` of its own. Build that class, as with "
+                "`--model`, or load the file into the classifier's `net`."
+            )
 
     def stored(self) -> dict[str, Any]:
         return FORMAT.stamp(asdict(self))

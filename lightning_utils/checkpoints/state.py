@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.description import Description
-from lightning_utils.checkpoints.networks import check_variants, without_wrappers
+from lightning_utils.checkpoints.networks import without_wrappers
 
 NORMALIZATION = ("normalize.mean", "normalize.std")
 
@@ -60,7 +60,7 @@ def load_state(
 
     With `new_head`, a last layer that is absent or has other outputs is left as it is, and its keys are returned.
     """
-    check_variants(description.networks, model, source)
+    description.check_network(model, source)
     state, present = under_our_names(model, state), model.state_dict()
     present.update(_normalization_entries(model, state))
     ours, theirs = by_plain_key(present), by_plain_key(state)

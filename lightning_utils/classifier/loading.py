@@ -46,6 +46,7 @@ def load_model(path: AnyPath, *, net: nn.Module | None = None, weights_only: boo
         )
     mean, std = (None if normalizes(net) else file.normalization) or (None, None)
     model = ImageClassifier(net, _count_of_classes(file, net), mean=mean, std=std)
+    file.description.check_network(model, path)
     model._preparation = file.description.data
     return model.eval()
 

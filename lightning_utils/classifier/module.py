@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.parsing import collect_init_args
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
@@ -26,8 +25,9 @@ from lightning_utils._lightning.modules import is_built_from_a_config
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.checkpoints.description import KEY, Description
-from lightning_utils.checkpoints.networks import check_variants, networks_in_model
+from lightning_utils.checkpoints.networks import networks_in_model
 from lightning_utils.classifier import optimization
+from lightning_utils.classifier.arguments import arguments_not_to_save, check_objective
 from lightning_utils.classifier.modes import Modes
 from lightning_utils.classifier.optimization import TimmScheduler, with_plain_options
 from lightning_utils.data.preparation import prepared
@@ -41,27 +41,6 @@ from lightning_utils.runs.settings import layers_without_weights
 from lightning_utils.schedules import Schedule
 
 _IGNORED_LABEL = -100  # the label that `cross_entropy` skips
-
-
-def _arguments_not_to_save(frame: Any) -> list[str]:
-    """The arguments that would make a checkpoint unloadable: live objects, and what a subclass does not take."""
-    levels = collect_init_args(frame, [], classes=(ImageClassifier,))
-    ours, given = levels[0], levels[-1]
-    objects = ["net", "optimizer", "lr_scheduler", "attack", "objective"]
-    passed_on = {id(ours[name]) for name in objects if ours[name] is not None}
-    live = [
-        k for k, v in given.items() if isinstance(v, nn.Module | Attack | Schedule | Objective) or id(v) in passed_on
-    ]
-    return [*objects, *live, *(name for level in levels for name in level if name not in given)]
-
-
-def _check_objective(objective: object, label_smoothing: float, has_warmup_without_attack: bool) -> None:
-    if not callable(objective) or isinstance(objective, type):
-        raise WrongTypeError(f"`objective` must be a callable (model, images, labels) -> loss, got {objective!r}.")
-    if label_smoothing:
-        raise UsageError("`label_smoothing` is for the cross-entropy, which `objective` replaces. Leave one out.")
-    if has_warmup_without_attack:
-        raise UsageError("`attack_warmup_epochs` is for the classifier's own `attack`, and not for an objective's.")
 
 
 class ImageClassifier(LightningModule):
@@ -132,7 +111,7 @@ class ImageClassifier(LightningModule):
         if lr_interval == "epoch" and isinstance(lr_scheduler, Schedule):
             raise UsageError(f"{type(lr_scheduler).__name__} changes the rate at each step. Leave `lr_interval` out.")
         if objective is not None:
-            _check_objective(objective, label_smoothing, bool(attack_warmup_epochs) and attack is None)
+            check_objective(objective, label_smoothing, bool(attack_warmup_epochs) and attack is None)
         self.normalize: nn.Module = nn.Identity()
         if mean is not None and std is not None:
             if normalizes(net):
@@ -149,7 +128,7 @@ class ImageClassifier(LightningModule):
         self.attack, self.objective = attack, objective
         self._binary_group, self._lr_interval = plain(binary_group), lr_interval
         self._make_optimizer, self._lr_scheduler = with_plain_options(optimizer), with_plain_options(lr_scheduler)
-        self.save_hyperparameters(ignore=_arguments_not_to_save(inspect.currentframe()))
+        self.save_hyperparameters(ignore=arguments_not_to_save(inspect.currentframe(), ImageClassifier))
         if is_built_from_a_config(self.hparams):
             self.save_hyperparameters()
         self.hparams.update(plain(dict(self.hparams)))
@@ -296,6 +275,10 @@ class ImageClassifier(LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = optimization.optimizer_for(self, self._make_optimizer, self._binary_group)
+        if self.attack_warmup_epochs and self.attack is None:
+            raise UsageError("`attack_warmup_epochs` is for an `attack`. Pass one, or set it to 0.")
+        if self._lr_scheduler is None and self._lr_interval is not None:
+            raise UsageError("`lr_interval` is for an `lr_scheduler`. Pass one, or leave it out.")
         if self._lr_scheduler is None:
             return optimizer
         config = optimization.scheduler_config(self._lr_scheduler, optimizer, self._lr_interval, self)
@@ -332,7 +315,7 @@ class ImageClassifier(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         description = Description.find(checkpoint, checkpoint.get("state_dict", {}))
-        check_variants(description.networks, self, "The checkpoint")
+        description.check_network(self, "The checkpoint")
         self._preparation = description.data
 
     def _settings(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
@@ -22,6 +22,7 @@ from lightning_utils.schedules import Schedule
 _NEVER = 2**62  # a scheduler's `frequency`, in epochs, at which Lightning never steps it
 
 
+@runtime_checkable
 class TimmScheduler(Protocol):
     """One of timm's. It is told the number of the epoch and of the step, and follows one of the two."""
 
@@ -61,11 +62,14 @@ def scheduler_config(
     scheduler = make(optimizer, **({"total_steps": _total_steps(model.trainer)} if lacks_its_length else {}))
     scheduler = scheduler[0] if isinstance(scheduler, tuple) else scheduler  # timm's factory adds the epochs
     if _follows_the_loss(scheduler):
+        if getattr(scheduler, "lr_scheduler", scheduler).mode != "min":
+            raise UsageError('ReduceLROnPlateau follows `val_loss` here, so it needs `mode="min"`.')
         # Lightning can count only epochs or batches, so for any other rhythm `on_validation_end` steps it.
         epochs = None if interval == "step" else model.trainer.check_val_every_n_epoch
         plateau = {"monitor": "val_loss", "reduce_on_plateau": True, "frequency": epochs or _NEVER}
         return {"scheduler": scheduler, "interval": "epoch", **plateau}
     counts_steps = isinstance(scheduler, OneCycleLR | CyclicLR) or not getattr(scheduler, "t_in_epochs", True)
+    options |= getattr(getattr(scheduler, "lr_lambdas", [None])[0], "keywords", {})  # as transformers makes it
     counts_steps |= not {"num_warmup_steps", "num_training_steps"}.isdisjoint(options)
     return {"scheduler": scheduler, "interval": interval or ("step" if counts_steps else "epoch")}
 

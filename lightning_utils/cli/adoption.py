@@ -18,7 +18,10 @@ from lightning_utils.cli.parser import CLASSIFIER, SIZES, Request, options_of
 _MODULES = (attacks, models, objectives, schedules, torch.optim, torch.optim.lr_scheduler)
 _HARMLESS = {"lightning_utils.binary.Bop", *(f"{each.__name__}.{name}" for each in _MODULES for name in each.__all__)}
 _SUPPLIED = (*SIZES, "mean", "std")
-_ONLY_TO_TRAIN = re.compile(r"pretrain|weights|progress|drop|gradient|path|dir|file|cache")  # of a network's options
+# A network's options that say where its first weights come from, or that act only in training.
+_ONLY_TO_TRAIN = re.compile(
+    r"pretrained\w*|weights|progress|gradient|(\w+_)?(path|dir|file)|(\w+_)?(dropout|drop\w*_(rate|prob|p)|drop)"
+)
 
 
 def adopt(request: Request, file: WeightsFile, *, is_resumed: bool) -> None:
@@ -37,6 +40,12 @@ def adopt(request: Request, file: WeightsFile, *, is_resumed: bool) -> None:
         _adopt_network(request, file, stored.pop("net"), is_new_run=is_fit and not is_resumed)
     if is_same_module and (is_resumed or (not is_fit and kind != CLASSIFIER)):
         _merge(request, file, "model", options_of(model), stored)
+    for name in ("attack", "objective", "lr_scheduler") if is_resumed and model.class_path == CLASSIFIER else ():
+        if (used := (file.description.settings or {}).get(f"model.{name}")) and name not in options_of(model):
+            raise UsageError(
+                f"{file.path} is from a run in Python with {used} as `{name}`, which a file cannot hold. Pass "
+                f"`--model.{name}` with the same, or with `null` to go on without it."
+            )
 
 
 def _model_in(file: WeightsFile) -> tuple[str, dict[str, Any]]:
@@ -66,11 +75,11 @@ def _adopt_network(request: Request, file: WeightsFile, stored: Mapping[str, Any
             raise _not_imported(file, kind, "model.net")
         options.net = net = Namespace(class_path=kind)
     for part in ("init_args", "dict_kwargs"):
-        theirs = {name: x for name, x in stored.get(part, {}).items() if is_fit or not _ONLY_TO_TRAIN.search(name)}
+        theirs = {name: x for name, x in stored.get(part, {}).items() if is_fit or not _ONLY_TO_TRAIN.fullmatch(name)}
         ours = options_of(net) if part == "init_args" else net.get(part, {})
         for name in set(theirs).intersection(ours.keys()).difference(SIZES):
             is_meant = not is_new_run and (is_fit or request.is_typed(f"model.net.{name}"))
-            if is_meant and _differ(ours[name], theirs[name]) and not _ONLY_TO_TRAIN.search(name):
+            if is_meant and _differ(ours[name], theirs[name]) and not _ONLY_TO_TRAIN.fullmatch(name):
                 raise UsageError(
                     f"{file.path} is of a network with `{name}={theirs[name]!r}`, and with {ours[name]!r} it would "
                     "compute something else. Leave that option out."

@@ -1,18 +1,18 @@
 """`export`: from a checkpoint to a file that can be handed on."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_utils._common.errors import UsageError, warn
-from lightning_utils._common.files import filesystem_of, local_path
+from lightning_utils._common.errors import ExistingFileError, UsageError, warn
+from lightning_utils._common.files import filesystem_of
 from lightning_utils.binary import export_onnx
-from lightning_utils.binary.packing import pack_state
+from lightning_utils.binary.packing import is_packed, pack_state
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.description import KEY
+from lightning_utils.checkpoints.reading import is_safetensors, read_safetensors
 from lightning_utils.cli import predict, weights
 from lightning_utils.cli.adoption import adopt
 from lightning_utils.cli.model import build, build_model, check_model_suits_data
@@ -29,9 +29,9 @@ def export(request: Request) -> None:
     ):
         raise UsageError(f"`export` to {path} has no use for {', '.join(refused)}. Leave that out.")
     source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()
-    paths = [local_path(each) or each for each in (given.checkpoint, path)]
-    if paths[0] == paths[1] or (all(map(os.path.exists, paths)) and os.path.samefile(*paths)):
-        raise UsageError("The packed file would replace the checkpoint, and its real weights. Choose another name.")
+    filesystem, inner = filesystem_of(path)
+    if not is_onnx and filesystem.isfile(inner) and not (is_safetensors(path) and is_packed(*read_safetensors(path))):
+        raise ExistingFileError(f"{path} is no packed file, and `export` would replace it. Choose another name.")
     if is_onnx:
         _write_onnx(request, source, path)
     else:

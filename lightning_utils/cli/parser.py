@@ -38,6 +38,16 @@ class Parser(ArgumentParser):
         super().__init__(**{**options, "exit_on_error": False})
         self.origin_of_weights: str | None = None
 
+    def get_defaults(self, *args: Any, **options: Any) -> Namespace:
+        """A default class brings no options. Adam's would else pass to whichever optimizer is named in its place."""
+        defaults = super().get_defaults(*args, **options)
+        for key, section in vars(defaults).items():
+            if isinstance(section, Namespace) and "class_path" in section:
+                named = self.get_default(key)
+                if isinstance(named, Namespace | dict) and not named.get("init_args"):
+                    section.pop("init_args", None)
+        return defaults
+
     def add_class_arguments(self, class_type: Any, nested_key: str | None = None, **options: Any) -> list[str]:  # type: ignore[override]
         if not (isinstance(class_type, type) and issubclass(class_type, nn.Module)):
             return super().add_class_arguments(class_type, nested_key, **options)

@@ -46,6 +46,8 @@ class Run:
             **vars(request.parser.instantiate(Namespace(trainer=options.trainer)).trainer)
         )
         checkpoint = weights.checkpoint_of(trainer, options.ckpt_path, is_fit)
+        if is_fit and options.ckpt_path == "last" and weights.is_gone(options.weights):  # a restart does not need them
+            checkpoint = weights.checkpoint_of(trainer, "last", is_fit=False)
         path = checkpoint or (None if options.weights == BUILT else options.weights)
         if file := path and WeightsFile.read(path, options.weights_only is not False):
             adopt(request, file, is_resumed=is_fit and checkpoint is not None)

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils._common.files import filesystem_of
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.callbacks import TemplateCheckpoint
 from lightning_utils.checkpoints.description import Description
@@ -50,6 +51,11 @@ def checkpoint_of(trainer: Trainer, ckpt_path: Any, is_fit: bool) -> str | None:
         return None if os.path.isdir(ckpt_path) else os.fspath(ckpt_path)  # a sharded one has no weights of its own
     savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, TemplateCheckpoint)]
     return next((path for saver in savers for path in saver.files.newest() if state_file(path) == path), None)
+
+
+def is_gone(path: str | None) -> bool:
+    """Whether `--weights` names a file that is not there."""
+    return path is not None and path != BUILT and not filesystem_of(path)[0].exists(filesystem_of(path)[1])
 
 
 def statistics_for(

@@ -126,7 +126,7 @@ class ImageDataModule(LightningDataModule):
     train_indices: Sequence[int] | None = None
     val_indices: Sequence[int] | None = None
     test_indices: Sequence[int] | None = None
-    classes: Sequence[int | str] | None = None
+    classes: Sequence[str | int] | None = None
     train_size: int | None = None
     val_size: int | None = None
     test_size: int | None = None

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_utils._common.batches import served_by
 from lightning_utils._common.errors import UsageError
 from lightning_utils._lightning.modules import logs_hyperparameters
 from lightning_utils._lightning.names import check_lightning, wrapped
+from lightning_utils.binary.training.record import KEY as BINARY
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.description import KEY, Description, Preparation, preparation_in
-from lightning_utils.checkpoints.networks import check_variants
+from lightning_utils.checkpoints.state import by_plain_key
 from lightning_utils.runs.differences import check_same_experiment
 from lightning_utils.runs.settings import Settings, settings_of_optimizers, settings_of_run, stored_settings
 
@@ -72,7 +74,7 @@ class DescribeRun(Callback):
             if os.path.basename(path).startswith((".lr_find", ".scale_batch_size")):  # the Tuner's way back
                 return checkpoint
             description = Description.find(checkpoint, state := checkpoint.get("state_dict", {}))
-            check_variants(description.networks, trainer.lightning_module, path)
+            description.check_network(trainer.lightning_module, path)
             self.stored, self._source, self._data = stored_settings(checkpoint, description), path, description.data
             if trainer.state.fn == "fit":
                 self._compare()
@@ -81,6 +83,7 @@ class DescribeRun(Callback):
             for edit in self.on_open:
                 edit(checkpoint)
             _settle_absent_callbacks(trainer, WeightsFile(path, state, checkpoint, description))
+            _look_through_compile(trainer, checkpoint, path)
             return checkpoint
 
         return open_and_check
@@ -128,6 +131,22 @@ def _settle_absent_callbacks(trainer: Trainer, file: WeightsFile) -> None:
     for key in states.keys() - {callback.state_key for callback in callbacks}:
         if str(key).startswith(("BinarizeWeights", "TemplateCheckpoint")):
             del states[key]
+
+
+def _look_through_compile(trainer: Trainer, checkpoint: dict[str, Any], path: object) -> None:
+    """`torch.compile(net)` renames the weights, and with them all state that goes by their names."""
+    state, keys = checkpoint.get("state_dict", {}), dict(trainer.lightning_module.named_parameters())
+    was_compiled, is_compiled = (any("_orig_mod." in key for key in each) for each in (state, keys))
+    if was_compiled == is_compiled or not (state and keys) or isinstance(trainer.strategy, ModelParallelStrategy):
+        return
+    if trainer.state.fn == "fit":
+        raise UsageError(
+            f"The network of {path} was {'' if was_compiled else 'not '}wrapped by `torch.compile`, which renames its "
+            "weights. Do the same to go on. `net.compile()` renames nothing, so it can be turned on at any start."
+        )
+    ours = by_plain_key(trainer.lightning_module.state_dict())
+    checkpoint["state_dict"] = {ours.get(plain, key): state[key] for plain, key in by_plain_key(state).items()}
+    checkpoint.pop(BINARY, None)
 
 
 def check_normalization(trained: Preparation, statistics: Any) -> None:

@@ -9,16 +9,21 @@ from lightning_utils.runs.settings import Settings
 
 # What sets the length of a run in steps. It may change.
 _LENGTH = re.compile(
-    r"((max|min|num|n|total|train)_?)?(epochs?|steps|iters|iterations)|max_time|\w*batch_?size\w*|bs"
-    r"|world_size|(num_|n_?)?(gpus?|devices?|nodes|ranks?)"
+    r"((max|min|num|n|total)_?)?(train(ing)?_)?epochs?|(max|min|total|(\w+_)?train(ing)?)_?(steps|iters?|iterations)"
+    r"|max_time|\w*batch_?size\w*|bs|world_size|(num_|n_?)?(gpus?|devices?|nodes|ranks)"
 )
-# The options of places, saving, logging, evaluation and speed, by their usual names. They may change too.
+# The options of saving, logging, evaluation, speed and the machine, by their usual names. They may change too.
 _OTHERS = re.compile(
-    r"class|return_index|download|pin_memory|foreach|fused|capturable|compile|benchmark|accelerator|strategy|last_epoch"
-    r"|(val|valid|validation|test|eval)_(?!split|indices)\w+|(run|job|exp|experiment)(_?(name|id))?|name|id|tags?|notes"
-    r"|(\w+_)?(dir|directory|folder|root|path|file|url|host|hostname|port|pid|workers|threads|prefetch|cache|output|out"
-    r"|log|logs|logging|logger|wandb|print|verbose|progress|save|ckpt|checkpoint|resume|date|timestamp|time|patience"
-    r"|rank)(_\w+)?|\w*(datadir|logdir|outdir)"
+    r"return_index|download|pin_memory|foreach|fused|capturable|compile|benchmark|accelerator|strategy|last_epoch"
+    r"|(val|valid|validation|test|eval)_(?!split|indices)\w+|\w*(workers|threads|jobs|prefetch|verbose|patience)\w*"
+    r"|(\w+_)?(run|job|exp|experiment|gpu|device|wandb)(_?(name|id|ids))?|(local|global|node)_rank|(\w+_)?(port|pid)"
+    r"|(log|logging|print|save|ckpt|checkpoint)_\w*(every|freq|interval|steps|epochs|top|limit)\w*|timestamp"
+    r"|tags?|notes|logger|logging|wandb_\w+"
+)
+# A place or a title, if the value is no number: `drop_path` and `log_sigma` are neither.
+_PLACES = re.compile(
+    r"(\w+_)?(dir|directory|folder|root|path|file|url|host|hostname|addr|cache|output|out|log|logs|progress|save|ckpt"
+    r"|checkpoint|resume|date|time)|(log|save|cache|resume)_\w+|\w*(datadir|logdir|outdir)"
 )
 _OBJECTS = re.compile(
     r"model\.(attack|objective|lr_scheduler)\b|data\.(augment|train_transforms)\b|(?!model|data)\w+\."
@@ -44,6 +49,8 @@ def check_same_experiment(stored: Settings, present: Settings, source: object, *
         # A restart need not repeat where the job began: the checkpoint has taken the place of both.
         changed = [key for key in changed if not (key in ("seed", "weights") and present[key] is None)]
         way_on = "Use the earlier settings to go on, or give this experiment a checkpoint template of its own."
+        if any(key.startswith(("model.", "data.")) for key in changed):
+            way_on += " A hyperparameter of yours that is harmless belongs in `save_hyperparameters(ignore=...)`."
     else:
         is_dropped = stored.get("BinarizeWeights") and not present.get("BinarizeWeights", True)
         changed = [key for key in changed if _IN_THE_STATE.match(key) or (key == "BinarizeWeights" and is_dropped)]
@@ -51,6 +58,11 @@ def check_same_experiment(stored: Settings, present: Settings, source: object, *
         way_on = "Use the earlier settings, or take its weights alone: with `--weights`, or with `load_weights`."
     if changed:
         raise UsageError(f"{source} is from a run with other settings: {_listed(changed, stored, present)}. {way_on}")
+    if outgrown := [key for key in followers if key.endswith(".total_steps") and present[key] > stored[key]]:
+        raise UsageError(
+            f"The scheduler of {source} cannot be extended: {_listed(outgrown, stored, present)}. Use the earlier "
+            "length, or a schedule such as TriangleSchedule, which follows a new one."
+        )
     if followers:
         warn(f"The scheduler goes on with the earlier run's length: {_listed(followers, stored, present)}.")
 
@@ -59,11 +71,14 @@ def _is_free(key: str, value: object) -> bool:
     """Whether a setting may change. A name that the user has chosen is judged by its words."""
     names = key.split(".")[1:]
     if key.startswith(("trainer.", "optimizer")):
-        return names[-1] != "class" and bool(_LENGTH.fullmatch(names[-1]) or _OTHERS.fullmatch(names[-1]))
+        return bool(_LENGTH.fullmatch(names[-1]) or _OTHERS.fullmatch(names[-1]))
     if not names or _OBJECTS.match(key):
         return key.endswith((".verbose", ".device", ".last_epoch"))
     is_a_path = isinstance(value, str) and bool(re.match(r"[/~\\]|\.\.?/|\w+://|[A-Z]:\\", value))
-    return is_a_path or any(_LENGTH.fullmatch(name) or _OTHERS.fullmatch(name) for name in map(str.lower, names))
+    is_a_number = isinstance(value, int | float) and not isinstance(value, bool)
+    patterns = [_LENGTH, _OTHERS, *[_PLACES] * (not is_a_number)]
+    is_named_so = any(pattern.fullmatch(name.lower()) for pattern in patterns for name in names)
+    return is_a_path or is_named_so or names in (["class"], ["name"], ["id"])
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -45,6 +45,9 @@ def settings_of_run(trainer: Trainer, seed: int | None) -> Settings:
     if found["GradientAccumulationScheduler"]:  # which has left its last value on a Trainer that is used again
         (scheduler,) = (each for each in callbacks if isinstance(each, stock.GradientAccumulationScheduler))
         found["trainer.accumulate_grad_batches"] = list(scheduler.scheduling.items())
+    if not found["BaseFinetuning"]:  # hooks may thaw some later, so a module keeps the count of its first start
+        frozen = sum(not each.requires_grad for each in module.parameters())
+        found["model.frozen_parameters"] = vars(module).setdefault("_frozen_at_first", frozen)
     found["BinarizeWeights"] = False
     for callback in callbacks:
         found |= callback._settings() if hasattr(type(callback), "_settings") else {}

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_utils import AdversarialEvaluation, UsageError, UsageWarning
+from lightning_utils import AdversarialEvaluation, ImageClassifier, UsageError, UsageWarning
 from lightning_utils.attacks import FGSM, PGD, AdvertorchAttack, Attack, AutoAttack
 from lightning_utils.attacks.advertorch import import_attacks
 from lightning_utils.binary import BinaryActivation
 from lightning_utils.models import XNORNet
-from tests.helpers import Stranger, loader, trainer
+from tests.helpers import Stranger, loader, small_net, trainer
 
 BUDGETED = {"eps": 0.3, "eps_iter": 0.05, "nb_iter": 10}
 L1, L2 = {"eps": 4.0, "eps_iter": 1.0, "nb_iter": 10}, {"eps": 1.0, "eps_iter": 0.2, "nb_iter": 10}
@@ -262,3 +262,18 @@ def test_beside_a_gradient_free_attack_an_image_must_withstand_both():
     assert result["test_robust_top1"] == result["test_free_top1"] == pytest.approx(1 / 3)
     with pytest.raises(UsageError, match="gradient-free"):
         scored(model, images, labels, AdversarialEvaluation(FGSM(0.2)), free)
+
+
+@pytest.mark.parametrize("last", [nn.Sigmoid(), nn.Tanh()])
+def test_squashed_scores_are_refused(last):
+    model = ImageClassifier(nn.Sequential(small_net(), last), 4)
+    with pytest.raises(UsageError, match="ends in a sigmoid or a tanh"):
+        trainer(AdversarialEvaluation(PGD(0.1, steps=2))).test(model, loader(), verbose=False)
+
+
+def test_short_steps_are_refused_behind_a_function():
+    with pytest.warns(UsageWarning, match="cannot cross"):
+        attack = PGD(0.1, 0.001, 2)
+    callback = AdversarialEvaluation(lambda *arguments: attack(*arguments))
+    with pytest.raises(UsageError, match="too high.*cannot cross"):
+        trainer(callback).test(ImageClassifier(small_net(), 4), loader(), verbose=False)

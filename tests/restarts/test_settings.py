@@ -1,6 +1,7 @@
 """A job goes on only as the same experiment."""
 
 from collections import UserDict, UserList
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torchvision.transforms import v2
 import lightning_utils as lu
 from lightning_utils.attacks import FGSM
 from lightning_utils.binary import TernaryQuantizer
+from lightning_utils.runs.differences import check_same_experiment
 from lightning_utils.schedules import CosineSchedule
 from tests.helpers import STORED, Stranger, assert_identical, loader, snapshot, trainer
 from tests.restarts.test_clusters import data, net
@@ -181,3 +183,27 @@ def test_what_is_stored_is_plain_whatever_was_passed():
     run(1)
     resumed = snapshot(run(2).lightning_module)
     assert_identical(dict(torch.load("run/m.8.pt", weights_only=True)["state_dict"]), resumed)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "may_change"),
+    [
+        *((name, (0.1, 0.2), False) for name in ("drop_path", "out_dropout", "log_sigma", "rank_loss_weight")),
+        *((name, (1, 2), False) for name in ("time_steps", "num_steps", "attack.steps", "rank")),
+        ("loss.name", ("ce", "focal"), False),
+        *((name, (1, 2), True) for name in ("slurm_job_id", "gpu_id", "n_jobs", "log_every_n_steps", "max_iters")),
+        *((name, ("a", "b"), True) for name in ("master_addr", "name", "wandb.name", "save_path")),
+    ],
+)
+def test_a_hyperparameter_is_judged_by_its_name_and_value(name, values, may_change):
+    with nullcontext() if may_change else pytest.raises(lu.UsageError, match=f"{name}.*ignore="):
+        check_same_experiment(*({f"model.{name}": value} for value in values), "m.pt", is_restart=True)
+
+
+def test_a_frozen_part_is_another_experiment_and_one_cycle_is_not_extended():
+    model = {"lr_scheduler": partial(lr_scheduler.OneCycleLR, max_lr=0.1)}
+    fit(1, model=model, callbacks=list)
+    with pytest.raises(lu.UsageError, match="frozen_parameters was 0"):
+        fit(1, model={**model, "net": lambda: net().requires_grad_(False)}, callbacks=list)
+    with pytest.raises(lu.UsageError, match="cannot be extended"):
+        fit(2, model=model, callbacks=list)
