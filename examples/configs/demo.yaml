@@ -14,6 +14,9 @@ trainer:
   max_epochs: 10
   devices: 1
   default_root_dir: runs/demo
+  logger:
+    class_path: CSVLogger
+    init_args: {save_dir: runs/demo}
   log_every_n_steps: 10
   enable_model_summary: false
   callbacks:

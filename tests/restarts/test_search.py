@@ -8,10 +8,11 @@ from lightning_utils.callbacks.checkpoint import resume
 from tests.restarts import search
 from tests.restarts.kills import Kill, in_real_processes
 
-pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger")
+# The second comes of a kill in the middle of a save, which this process survives.
+pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger", "ignore:A `state_dict")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 925, 933])
 def test_in_this_process(seed):
     assert search.try_seed(seed) is None
 

@@ -34,6 +34,9 @@ class Resume:
             own_state(trainer, self.position["ranks"]) if self.position["point"] else {"loaders": [], "sums": {}}
         )
         self.sums = dict(self._mine["sums"]) if trainer.global_rank < len(self.position.get("ranks", [])) else {}
+        self._sanity_steps = trainer.num_sanity_val_steps  # type: ignore[attr-defined]
+        if self.position["point"]:  # the unbroken run has no such check here, and WeightAveraging's swap may round
+            trainer.num_sanity_val_steps = 0  # type: ignore[attr-defined]
         seeds = run.stored.get("seed"), (run.settings or {}).get("seed")
         is_other_seed = None not in seeds and seeds[0] != seeds[1]  # in a file that the user has named
         self._is_reseeded = is_other_seed and run.takes_its_own_seed
@@ -49,6 +52,7 @@ class Resume:
 
     def after_the_start_hooks(self, flags: Flags) -> None:
         trainer, position = self._trainer, self.position
+        trainer.num_sanity_val_steps = self._sanity_steps  # type: ignore[attr-defined]
         if not self._is_reseeded and (reasons := list(self._reasons_not_to_be_exact())):
             warn(f"Resuming from {trainer.ckpt_path} may not be exact: {'; '.join(reasons)}.")
         restore_dtypes(trainer, self._optimizer_states, self._has_same_precision)
