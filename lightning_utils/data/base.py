@@ -35,7 +35,7 @@ from lightning_utils.data.sources.cache import Cache
 from lightning_utils.data.sources.contents import Contents
 from lightning_utils.data.sources.load import load
 from lightning_utils.data.sources.store import Store
-from lightning_utils.data.splits.plan import Plan, resolve_classes
+from lightning_utils.data.splits.cut import Plan, resolve_classes
 from lightning_utils.data.transforms.inspection import find_normalization
 from lightning_utils.functional import tensor_digest
 from lightning_utils.models.normalize import normalizes

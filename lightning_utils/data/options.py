@@ -10,7 +10,7 @@ import torch
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.splits.draw import check_size
-from lightning_utils.data.splits.plan import resolve_classes
+from lightning_utils.data.splits.cut import resolve_classes
 from lightning_utils.data.transforms.base import BatchTransform
 from lightning_utils.data.transforms.inspection import find_normalization, normalizations, walk
 from lightning_utils.data.transforms.views import CROP_COUNTS
