@@ -2,6 +2,8 @@
 
 python benchmarks/cache.py --tiny 25000 100000      Tiny ImageNet with so many training images, zipped and unpacked
 python benchmarks/cache.py --photos 2000 20000      a folder of photographs of 500 x 375 pixels, kept at 256 x 256
+
+With `--against REVISION`, each case also runs on that git revision, in turns.
 """
 
 import argparse
@@ -16,15 +18,14 @@ import threading
 import time
 import warnings
 import zipfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import describe_machine
+from common import describe_machine, package_at
 from PIL import Image
 
-from lightning_utils import ImageFolderDataModule, TinyImageNetDataModule
+import lightning_utils
 
 
 def jpegs(width: int, height: int) -> list[bytes]:
@@ -36,7 +37,7 @@ def jpegs(width: int, height: int) -> list[bytes]:
     return files
 
 
-def tiny_imagenet(count: int, folder: Path, unpack: bool) -> Callable:
+def tiny_imagenet(count: int, folder: Path, unpack: bool) -> tuple[str, dict]:
     """Write `count` training images, and a tenth as many for `val`."""
     files = jpegs(64, 64)
     with zipfile.ZipFile(archive := folder / "tiny-imagenet-200.zip", "w") as packed:
@@ -45,16 +46,16 @@ def tiny_imagenet(count: int, folder: Path, unpack: bool) -> Callable:
     if unpack:
         shutil.unpack_archive(archive, folder)
         archive.unlink()
-    return partial(TinyImageNetDataModule, folder, download=False)
+    return "TinyImageNetDataModule", {"data_dir": folder, "download": False}
 
 
-def photos(count: int, folder: Path) -> Callable:
+def photos(count: int, folder: Path) -> tuple[str, dict]:
     """Write `count` photographs into ten class folders."""
     files = jpegs(500, 375)
     for i in range(count):
         (folder / str(i % 10)).mkdir(exist_ok=True)
         (folder / f"{i % 10}/{i}.jpg").write_bytes(files[i % 50])
-    return partial(ImageFolderDataModule, folder, image_size=256, batch_size=32)
+    return "ImageFolderDataModule", {"data_dir": folder, "image_size": 256, "batch_size": 32}
 
 
 def anonymous_memory() -> int:
@@ -66,8 +67,9 @@ def anonymous_memory() -> int:
     return 1024 * total
 
 
-def measure(title: str, make: Callable) -> None:
+def measure(title: str, revision: str | None, kind: str, options: dict) -> None:
     """Time a cold start, and five warm ones."""
+    make = partial(getattr(package_at(revision) if revision else lightning_utils, kind), **options)
     warnings.simplefilter("ignore")
     levels, finished = [anonymous_memory()], threading.Event()
 
@@ -97,18 +99,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", type=int, nargs="+", default=[])
     parser.add_argument("--photos", type=int, nargs="+", default=[])
+    parser.add_argument("--against", help="also measure this git revision")
     args = parser.parse_args()
     describe_machine()
     cases = {f"{count:,} images, zipped": partial(tiny_imagenet, count, unpack=False) for count in args.tiny}
     cases |= {f"{count:,} images, unpacked": partial(tiny_imagenet, count, unpack=True) for count in args.tiny[-1:]}
     cases |= {f"{count:,} photographs": partial(photos, count) for count in args.photos}
     for title, write in cases.items():
-        with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as cache:
-            process = multiprocessing.get_context("spawn").Process(
-                target=measure, args=(title, partial(write(Path(data)), cache_dir=cache))
-            )
-            process.start()
-            process.join()
+        with tempfile.TemporaryDirectory() as data:
+            kind, options = write(Path(data))
+            for revision in [None, args.against] * 2 if args.against else [None]:
+                with tempfile.TemporaryDirectory() as cache:
+                    arguments = f"{title}, {revision or 'now'}", revision, kind, {**options, "cache_dir": cache}
+                    (process := multiprocessing.get_context("spawn").Process(target=measure, args=arguments)).start()
+                    process.join()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import unicodedata
 
 from lightning_utils._common.errors import UsageError, WrongTypeError
 
@@ -34,3 +35,16 @@ def number_or_fraction(name: str, value: object) -> float:
         except (ValueError, ZeroDivisionError):
             raise UsageError(f"`{name}` must be a number, or a fraction such as 8/255, got {value!r}.") from None
     return real_number(name, value)
+
+
+def name_of(value: object) -> str:
+    """A class's name as text, in the one form in which accents compare equal. macOS stores them in another."""
+    return unicodedata.normalize("NFC", str(value))
+
+
+def check_size(name: str, size: object) -> None:
+    """Raise unless `size` is a count, or a fraction between 0 and 1."""
+    if isinstance(size, bool) or not isinstance(size, numbers.Real):
+        raise WrongTypeError(f"`{name}` must be a fraction or a count, got {size!r}.")
+    if not 0 <= float(size) <= (math.inf if isinstance(size, numbers.Integral) else 1):
+        raise UsageError(f"`{name}` must be a fraction between 0 and 1, or a whole count, got {size}.")

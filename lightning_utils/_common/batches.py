@@ -13,7 +13,23 @@ _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class CropBatch(tuple):
-    """A batch whose images are `(N, crops, C, H, W)`. By their shape alone they could be videos."""
+    """A batch whose images are `(N, crops, C, H, W)`. By their shape alone they could be videos.
+
+    It passes for a named tuple, whose class DDP and pinning keep when they rebuild a batch.
+    """
+
+    def __new__(cls, *items: Any) -> "CropBatch":
+        return super().__new__(cls, items)
+
+    def __getnewargs__(self) -> tuple:
+        return tuple(self)
+
+    @property
+    def _fields(self) -> tuple[str, ...]:
+        return ("images", "labels", "indices")[: len(self)]
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
 
     @property
     def plain_images(self) -> Tensor:

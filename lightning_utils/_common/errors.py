@@ -27,6 +27,10 @@ class WrongStateError(RuntimeError, UsageError):
     """A call comes at the wrong time, or an object cannot do what is asked."""
 
 
+class FileValueError(UsageError):
+    """A file or a folder holds what cannot be read."""
+
+
 class MissingFileError(FileNotFoundError, UsageError):
     """A file or a folder is not there."""
 

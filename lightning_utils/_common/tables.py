@@ -20,7 +20,7 @@ def numbered_paths(folder: str, stem: str, suffix: str = "") -> list[str]:
 def write_table(path: str, rows: Iterable[Sequence[object]]) -> None:
     """Write a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     with open_file(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        csv.writer(file).writerows([_cell(value) for value in row] for row in rows)
+        csv.writer(file).writerows([x if type(x) is int else _cell(x) for x in row] for row in rows)
 
 
 def _cell(value: object) -> object:

@@ -5,7 +5,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -142,7 +142,7 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], descripti
             "`keep_real=True` the model and its checkpoints are real: in Python, call the callback's `bake(model)` and "
             "then `save_packed`."
         )
-    notes = {KEY: replace(description, settings=None).stored()}
+    notes = {KEY: description.to_hand_on().stored()}
     described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes))}
     metadata = {name: str(value) for name, value in PACKED.stamp({"format": PACKED_FORMAT, **described}).items()}
     with atomic_write(path) as file:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_info
@@ -21,7 +22,7 @@ from lightning_utils._common.pictures import draw_grid, shortened
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils._common.scores import as_logits, scores_of
 from lightning_utils._common.tables import numbered_paths, write_table
-from lightning_utils.metrics.confusion import ConfusionPrecision, ConfusionRecall
+from lightning_utils.metrics.counts import checked_labels
 
 
 @dataclass(frozen=True)
@@ -148,26 +149,21 @@ def _on_the_host(mistake: _Mistake) -> _Mistake:
 
 
 def _write_counts(folder: str, names: list[str], tallies: Sequence[_Tally]) -> None:
-    targets = torch.tensor([target for tally in tallies for target in tally.targets])
-    predictions = torch.tensor([prediction for tally in tallies for prediction in tally.predictions])
-    precision, recall = (kind(len(names), sync_on_compute=False) for kind in (ConfusionPrecision, ConfusionRecall))
-    for metric in (precision, recall):
-        metric.update(predictions[predictions >= 0], targets[predictions >= 0])
-    if with_nan := int((predictions < 0).sum()):  # scores with a NaN count as misses, and enter no cell
-        recall.update(torch.full((with_nan, len(names)), torch.nan), targets[predictions < 0])
-    matrix = precision.confusion_matrix
-    rows = ([name, *counts] for name, counts in zip(names, matrix.tolist(), strict=True))
-    write_table(os.path.join(folder, "matrix.csv"), [["target / predicted", *names], *rows])
-    columns = {
-        "images": torch.bincount(targets, minlength=len(names)),
-        "predicted": matrix.sum(0),
-        "correct": matrix.diagonal(),
-        "precision": precision.per_class(),
-        "recall": recall.per_class(),
-    }
+    from lightning_utils.metrics.plot import draw_confusion
+
+    targets = np.array([target for tally in tallies for target in tally.targets])
+    predictions = np.array([prediction for tally in tallies for prediction in tally.predictions])
+    checked_labels("target", torch.from_numpy(targets), len(names))
+    matrix, has_no_nan = np.zeros((len(names), len(names)), np.uint32), predictions >= 0
+    np.add.at(matrix, (targets[has_no_nan], predictions[has_no_nan]), 1)  # the others count as misses
+    rows = ([name, *counts.tolist()] for name, counts in zip(names, matrix, strict=True))
+    write_table(os.path.join(folder, "matrix.csv"), itertools.chain([["target / predicted", *names]], rows))
+    images, predicted, correct = np.bincount(targets, minlength=len(names)), matrix.sum(0), matrix.diagonal()
+    columns = {"images": images, "predicted": predicted, "correct": correct}
+    columns |= {"precision": correct / np.maximum(predicted, 1), "recall": correct / np.maximum(images, 1)}
     by_class = zip(range(len(names)), names, *(column.tolist() for column in columns.values()), strict=True)
     write_table(os.path.join(folder, "per_class.csv"), [["label", "class", *columns], *by_class])
-    _save(precision.plot_confusion(names)[0], os.path.join(folder, "matrix.png"))
+    _save(draw_confusion(matrix, names, normalize=False, ax=None)[0], os.path.join(folder, "matrix.png"))
 
 
 def _write_mistakes(folder: str, names: list[str], mistakes: Sequence[_Mistake], dataset: Any) -> None:

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_utils._common.arguments import name_of
 from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.networks import Networks, check_variants, networks_in_model, networks_in_state
+from lightning_utils.checkpoints.trained_on import TrainedOn, to_text
 
 KEY = "description"  # in a checkpoint, in a DataModule's state, in a packed file's notes and in an ONNX file's metadata
 FORMAT = Format("The description")
+_DECODING_OF_0_2 = {"exif": False, "background": "ignore", "bits": 16}  # what None stood for
 _PREPARATION = Format("The description of the images")  # which 0.2 stored in the place of all this
+_REMEMBERED: "WeakKeyDictionary[nn.Module, tuple[Description, dict[str, Any]]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,21 +26,25 @@ class Preparation:
 
     Args:
         class_names: A name for each score.
+        are_named: Whether those are more than the labels as text.
         is_normalized: Whether the images were normalized before they reached the model.
         statistics: The mean and std of that, if they are known.
         dims: The channels, height and width of an image before any transform. A file of 0.1 has none.
         decoding: `cache_size`, `exif`, `background` and `bits`, as `Facts` has them.
         normalization: The `statistics`, if it is the loader that applies them and not `test_transforms`.
+        sizing: The `resize`, its `mode` and the central `crop`, if `augment` gave training another size than `dims`.
         eval_crops: The number of views.
         test_transforms: How the per-image transform prints, if there is one. Code cannot be stored.
     """
 
     class_names: list[str]
+    are_named: bool = True
     is_normalized: bool
     statistics: list[list[float]] | None = None
     dims: list[int] | None = None
     decoding: dict[str, Any] = field(default_factory=dict)
     normalization: list[list[float]] | None = None
+    sizing: dict[str, Any] | None = None
     eval_crops: int = 1
     test_transforms: str | None = None
 
@@ -52,7 +61,8 @@ class Description:
         networks: The class and the arguments of each of our own networks in the model.
         is_classifier: Whether the model is an ImageClassifier, which has a normalization only if the weights show one.
         subclass: The name of the classifier's class, if that has a `forward` of its own.
-        data: What it was trained on.
+        data: How its images were prepared, and what its labels mean.
+        trained_on: Which images those were.
         settings: In a checkpoint, the run's plain options by dotted names.
     """
 
@@ -60,6 +70,7 @@ class Description:
     is_classifier: bool = False
     subclass: str | None = None
     data: Preparation | None = None
+    trained_on: TrainedOn | None = None
     settings: dict[str, Any] | None = None
 
     @classmethod
@@ -70,7 +81,13 @@ class Description:
         data: Any = model._preparation if is_classifier else None
         owner = next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
         subclass = owner.__name__ if is_classifier and not owner.__module__.startswith("lightning_utils.") else None
-        return cls(networks=networks_in_model(model), is_classifier=is_classifier, subclass=subclass, data=data)
+        return cls(
+            networks=networks_in_model(model),
+            is_classifier=is_classifier,
+            subclass=subclass,
+            data=data,
+            trained_on=recall(model).trained_on,
+        )
 
     def check_network(self, model: nn.Module, source: object) -> None:
         """Refuse a model that has the keys of these weights, and would compute something else with them."""
@@ -81,6 +98,10 @@ class Description:
                 "`--model`, or load the file into the classifier's `net`."
             )
 
+    def to_hand_on(self) -> "Description":
+        """What a packed file holds of it."""
+        return replace(self, settings=None, trained_on=self.trained_on and self.trained_on.sample())
+
     def stored(self) -> dict[str, Any]:
         return FORMAT.stamp(asdict(self))
 
@@ -88,7 +109,11 @@ class Description:
     def read(cls, stored: Mapping[str, Any]) -> "Description":
         """The inverse of `stored`."""
         fields = {name: value for name, value in FORMAT.read(stored).items() if name != "version"}
-        return cls(**{**fields, "data": fields["data"] and Preparation(**fields["data"])})
+        parts = {
+            name: fields[name] and kind(**fields[name])
+            for name, kind in (("data", Preparation), ("trained_on", TrainedOn))
+        }
+        return cls(**{**fields, **parts})
 
     @classmethod
     def find(cls, content: Mapping[str, Any], state: Mapping[str, Any]) -> "Description":
@@ -105,7 +130,8 @@ class Description:
         return cls(
             networks=networks_in_state(state) or _networks_in_options(options),
             is_classifier=has_our_layers or {"mean", "attack_warmup_epochs"} <= options.keys(),
-            data=next(filter(None, map(preparation_in, holders)), None),
+            data=next(filter(None, map(_preparation_in, holders)), None),
+            trained_on=next(filter(None, map(_trained_on_in, holders)), None),
         )
 
 
@@ -114,20 +140,30 @@ def is_description(value: object) -> bool:
     return isinstance(value, Mapping) and {"version", "networks"} <= value.keys()
 
 
-def preparation_in(state: Mapping[str, Any]) -> Preparation | None:
-    """What a DataModule's state of any release, or the notes of a packed file of 0.2, say of the images."""
-    if is_description(state.get(KEY)):
-        return Description.read(state[KEY]).data
+def _preparation_in(state: Mapping[str, Any]) -> Preparation | None:
+    """What a DataModule's state of 0.1 or 0.2, or the notes of a packed file of 0.2, say of the images."""
     trained_on, found = (
         each if isinstance(each := state.get(key), dict) else {} for key in ("trained_on", "preparation")
     )
     if "class_names" in found:
         fields = {name: value for name, value in _PREPARATION.read(found).items() if name != "version"}
         is_normalized = bool(fields["normalization"]) or "Normalize(" in (fields["test_transforms"] or "")
-        return Preparation(**fields, is_normalized=is_normalized, statistics=fields["normalization"])
-    if "normalized" in trained_on:
-        return Preparation(class_names=trained_on["class_names"], is_normalized=trained_on["normalized"])
-    return None
+        fields |= {"is_normalized": is_normalized, "statistics": fields["normalization"]}
+    elif "normalized" in trained_on:
+        fields = {"class_names": trained_on["class_names"], "is_normalized": trained_on["normalized"], "decoding": {}}
+    else:
+        return None
+    decoding = _DECODING_OF_0_2 | {name: value for name, value in fields["decoding"].items() if value is not None}
+    names = list(map(name_of, fields["class_names"]))
+    are_named = names != list(map(str, range(len(names))))
+    return replace(Preparation(**fields), decoding=decoding, class_names=names, are_named=are_named)
+
+
+def _trained_on_in(state: Mapping[str, Any]) -> TrainedOn | None:
+    if not (isinstance(old := state.get("trained_on"), dict) and {"options", "labels", "trained"} <= old.keys()):
+        return None
+    rows = to_text(old["trained"].cpu().numpy(), "u1")
+    return TrainedOn(options=old["options"], is_cut_as_0_2=True, labels=old["labels"], rows=rows)
 
 
 def _networks_in_options(options: Mapping[str, Any]) -> Networks:
@@ -137,3 +173,24 @@ def _networks_in_options(options: Mapping[str, Any]) -> Networks:
         return {}
     arguments = {name: x for name, x in net.get("init_args", {}).items() if "." not in str(x)}  # which names code
     return {"": {"class": net["class_path"].rpartition(".")[2], "arguments": arguments, "is_edited": False}}
+
+
+def remember(model: nn.Module, description: Description, weights: Mapping[str, Any] | None = None) -> None:
+    """Keep what `description` says of the data, for as long as the model has these `weights`: by default, any."""
+    names = [name for name, each in model.named_parameters() if not nn.parameter.is_lazy(each) and each.ndim == 1]
+    names = (names or [name for name, _ in model.named_parameters()])[-8:]  # biases, which no quantizer changes
+    marks = {name: _mark(weights.get(name)) for name in names} if weights is not None else {}
+    _REMEMBERED[model] = Description(data=description.data, trained_on=description.trained_on), marks
+
+
+def recall(model: nn.Module) -> Description:
+    """What is known of the data behind the model's present weights, from its last `fit` or from a file."""
+    description, marks = _REMEMBERED.get(model, (Description(), {}))
+    weights = dict(model.named_parameters()) if marks else {}
+    return description if all(_mark(weights.get(name)) == mark for name, mark in marks.items()) else Description()
+
+
+def _mark(weight: Any) -> list[float] | None:
+    """A few values of a weight, unless it is sharded or has none."""
+    is_plain = type(weight) in (Tensor, nn.Parameter) and not weight.is_meta
+    return weight.detach().flatten()[:16].tolist() if is_plain else None

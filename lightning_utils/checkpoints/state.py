@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_utils._common.errors import UsageError
-from lightning_utils.checkpoints.description import Description
+from lightning_utils.checkpoints.description import Description, remember
 from lightning_utils.checkpoints.networks import without_wrappers
 
 NORMALIZATION = ("normalize.mean", "normalize.std")
@@ -84,6 +84,7 @@ def load_state(
     for module in model.modules():
         if hasattr(type(module), "_preparation"):  # an ImageClassifier
             module._preparation = description.data  # type: ignore[assignment]
+    remember(model, description, dict(model.named_parameters()))
     return head
 
 

@@ -24,7 +24,7 @@ from lightning_utils._common.scores import scores_of
 from lightning_utils._lightning.modules import is_built_from_a_config
 from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
-from lightning_utils.checkpoints.description import KEY, Description
+from lightning_utils.checkpoints.description import KEY, Description, remember
 from lightning_utils.checkpoints.networks import networks_in_model
 from lightning_utils.classifier import optimization
 from lightning_utils.classifier.arguments import arguments_not_to_save, check_objective
@@ -317,6 +317,7 @@ class ImageClassifier(LightningModule):
         description = Description.find(checkpoint, checkpoint.get("state_dict", {}))
         description.check_network(self, "The checkpoint")
         self._preparation = description.data
+        remember(self, description, checkpoint.get("state_dict", {}))
 
     def _settings(self) -> dict[str, Any]:
         """What decides the weights, beside the hyperparameters. Those of a config may describe `net` further."""

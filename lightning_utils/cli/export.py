@@ -1,6 +1,7 @@
 """`export`: from a checkpoint to a file that can be handed on."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def _write_onnx(request: Request, source: WeightsFile, path: str) -> None:
     trained = predict.preparation_for(source, configured)
     data = predict.new_images([torch.zeros(trained.dims or (), dtype=torch.uint8)], trained, source, configured, None)
     model: Any = build_model(
-        request, options.model, data, lambda: weights.statistics_for(options.model, data, source, request, True)
+        request, options.model, data, partial(weights.statistics_for, options.model, data, source, request, True)
     )
     check_model_suits_data(model, data)
     weights.load_into(model, source, to_train=False)
@@ -69,8 +70,10 @@ def _write_onnx(request: Request, source: WeightsFile, path: str) -> None:
     if trained.eval_crops > 1:
         warn(f"The run scored {trained.eval_crops} views of each image. The file scores the one it gets.")
     metadata = {
-        KEY: replace(source.description, data=trained, settings=None).stored(),
-        "preparation": {name: getattr(trained, name) for name in ("dims", "decoding", "eval_crops", "test_transforms")},
+        KEY: replace(source.description, data=trained, trained_on=None, settings=None).stored(),
+        "preparation": {
+            name: getattr(trained, name) for name in ("dims", "decoding", "sizing", "eval_crops", "test_transforms")
+        },
     }
     image = data.dataset_test[0][0]
     example = image[:1] if trained.eval_crops > 1 else image[None]

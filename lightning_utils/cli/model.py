@@ -17,7 +17,7 @@ from lightning_utils.classifier import ImageClassifier
 from lightning_utils.cli.parser import SIZES, Request, arguments_of, built_arguments, made_by, options_of
 from lightning_utils.data import ImageDataModule
 from lightning_utils.data.options import SPLITS
-from lightning_utils.models.normalize import normalizes
+from lightning_utils.models.normalize import normalizes, seems_to_normalize
 
 Statistics = tuple[list[float], list[float]] | None
 
@@ -35,9 +35,12 @@ def build(request: Request, key: str, section: Namespace, arguments: dict[str, A
 
 
 def build_model(
-    request: Request, section: Namespace, data: Any, statistics: Callable[[], Statistics]
+    request: Request, section: Namespace, data: Any, statistics: Callable[[bool], Statistics]
 ) -> LightningModule:
-    """The model for `data`. A classifier whose network does not normalize gets the mean and std of `statistics`."""
+    """The model for `data`. A classifier whose network does not normalize gets the mean and std of `statistics`.
+
+    That is told whether the network has another library's layer for it.
+    """
     section = section.clone()
     _fill_in_sizes(section, data)
     options, taken = options_of(section), arguments_of(made_by(section))
@@ -48,7 +51,8 @@ def build_model(
     arguments = built_arguments(section)
     has_its_own = isinstance(arguments.get("net"), nn.Module) and normalizes(arguments["net"])
     if is_classifier(section) and "mean" in taken and not has_its_own:
-        arguments["mean"], arguments["std"] = options.mean, options.std = statistics() or (None, None)
+        takes_pixels = isinstance(net := arguments.get("net"), nn.Module) and seems_to_normalize(net)
+        arguments["mean"], arguments["std"] = options.mean, options.std = statistics(takes_pixels) or (None, None)
     model = build(request, "model", section, arguments)
     if request.subcommand != "fit" and is_overridden("configure_model", model):
         model.configure_model()

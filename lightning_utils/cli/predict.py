@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,11 @@ from lightning_utils._common.files import open_file
 from lightning_utils._common.scores import as_logits, scores_of
 from lightning_utils._common.tables import numbered_paths, write_table
 from lightning_utils.binary.weights_file import WeightsFile
-from lightning_utils.checkpoints.description import Preparation
+from lightning_utils.checkpoints.description import Description, Preparation
 from lightning_utils.data import Contents, Facts, ImageDataModule, Samples
-from lightning_utils.data.preparation import facts_of, preparation_of, printed
+from lightning_utils.data.preparation import facts_of, printed
 from lightning_utils.data.sources.files import Folder
-from lightning_utils.data.sources.image_files import images_among
+from lightning_utils.data.sources.image_files import images_among, skip_others
 from lightning_utils.runs.describe import check_normalization
 
 
@@ -33,6 +33,8 @@ class NewImages(ImageDataModule):
     _: KW_ONLY
     files: Sequence[Any] = ()  # their names, or their pixels
     preparation: Any = None
+
+    _minds_copies = False  # nothing is scored
 
     @property
     def facts(self) -> Facts:
@@ -47,7 +49,8 @@ def new_images(
 ) -> NewImages:
     """A DataModule of `images`, prepared as those of `file` were.
 
-    The `configured` DataModule supplies what a file does not hold: `test_transforms` and the batch size.
+    The `configured` DataModule supplies what a file does not hold: `test_transforms`, the batch size, and a
+    `background` or `bits` that the training images did not need.
     """
     transform = getattr(configured, "test_transforms", None) if preparation.test_transforms else None
     if printed(transform) != preparation.test_transforms:
@@ -55,16 +58,20 @@ def new_images(
             f"The test images of {file.path} went through {preparation.test_transforms}, which a file cannot hold. "
             f"Pass the run's config, with those `test_transforms`. This one has {printed(transform)}."
         )
-    return NewImages(
+    facts = configured.facts if isinstance(configured, ImageDataModule) else Facts("")
+    stated = {name: x for name in ("background", "bits") if (x := getattr(facts, name)) is not None}
+    data = NewImages(
         ".",
         files=images,
-        preparation=preparation,
+        preparation=replace(preparation, decoding=preparation.decoding | stated),
         normalize=preparation.normalization is not None,
         eval_crops=preparation.eval_crops,
         test_transforms=transform,
         batch_size=getattr(configured, "batch_size", None) or 64,
         cache_dir=cache_dir,
     )
+    data._follow(Description(data=preparation), is_new_run=False)
+    return data
 
 
 def preparation_for(file: WeightsFile, configured: Any) -> Preparation:
@@ -80,11 +87,15 @@ def preparation_for(file: WeightsFile, configured: Any) -> Preparation:
             f"{lacking} Describe the training data with one of our DataModules, in `--config` or `--data`."
         )
     try:
-        preparation = preparation_of(configured, known.class_names if known else None)
+        preparation = configured._preparation()
     except OSError as error:
         raise UsageError(f"{lacking} The training data would tell, but is not there: {error}") from error
     if known is not None:
         check_normalization(known, preparation.statistics)
+        stated = {name: x for name in known.decoding if (x := getattr(configured.facts, name)) is not None}
+        preparation = replace(
+            preparation, class_names=known.class_names, decoding=preparation.decoding | known.decoding | stated
+        )
     rank_zero_info(f"{lacking} They are taken from the `data` that was given.")
     return preparation
 
@@ -103,8 +114,7 @@ def _image_files(path: Path) -> list[str]:
         raise MissingFileError(f"`--images` names {path}, which is neither a file nor a folder.")
     folder = Folder(path)
     images = images_among(folder, folder.names)
-    for name in set(folder.names) - images:
-        folder.skip(name, "it is no image that Pillow can read")
+    skip_others(folder, set(folder.names) - images, images)
     for notice in folder.notices():
         warn(notice)
     if not images:

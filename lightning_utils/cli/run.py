@@ -3,6 +3,7 @@
 import inspect
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning_utils.cli.config import SaveConfig
 from lightning_utils.cli.model import build, build_model, check_model_suits_data, has_random_weights, is_classifier
 from lightning_utils.cli.parser import Request, options_of
 from lightning_utils.cli.weights import BUILT
+from lightning_utils.data import ImageDataModule
 from lightning_utils.functional import digest
 from lightning_utils.objectives import Distillation
 from lightning_utils.runs.describe import DescribeRun
@@ -65,6 +67,8 @@ class Run:
                 cache = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                 trained = predict.preparation_for(file, data)
                 data = predict.new_images(predict.image_files(options.images, trained), trained, file, data, cache)
+            if file and isinstance(data, ImageDataModule):
+                data._follow(file.description, is_new_run=is_fit and checkpoint is None)
             model = _model(request, options, data, file or None, as_weights=checkpoint is None)
             trainer.callbacks += _callbacks(request, options, data, None if checkpoint else file or None)  # type: ignore[attr-defined]
             if options.ckpt_path is not None or not is_fit:
@@ -88,7 +92,7 @@ def _model(
 
     def make() -> LightningModule:
         return build_model(
-            request, section, data, lambda: weights.statistics_for(section, data, file, request, as_weights)
+            request, section, data, partial(weights.statistics_for, section, data, file, request, as_weights)
         )
 
     check_model_suits_data(model := make(), data)
@@ -118,8 +122,6 @@ def _callbacks(request: Request, options: Namespace, data: Any, start: WeightsFi
     if is_fit:
         described.further = {"weights": start and digest(dict(start.state))[:8]}
     callbacks = [described, SaveConfig(request.plain(options), needs_a_checkpoint=options.ckpt_path is not None)]
-    if start and not is_fit:
-        callbacks.append(weights.CompareData(start))
     if request.subcommand == "predict":
         callbacks.append(predict.WritePredictions(data))
     return callbacks

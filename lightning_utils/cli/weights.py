@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from jsonargparse import Namespace
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -13,7 +13,7 @@ from lightning_utils._common.errors import UsageError
 from lightning_utils._common.files import filesystem_of
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.callbacks import TemplateCheckpoint
-from lightning_utils.checkpoints.description import Description
+from lightning_utils.checkpoints.description import remember
 from lightning_utils.checkpoints.path import state_file
 from lightning_utils.checkpoints.state import NORMALIZATION, load_state
 from lightning_utils.classifier import ImageClassifier
@@ -59,7 +59,7 @@ def is_gone(path: str | None) -> bool:
 
 
 def statistics_for(
-    model: Namespace, data: Any, file: WeightsFile | None, request: Request, as_weights: bool
+    model: Namespace, data: Any, file: WeightsFile | None, request: Request, as_weights: bool, net_normalizes: bool
 ) -> Statistics:
     """The mean and std for the classifier: the file's if it shows them, and otherwise those given or the data's."""
     options, is_ours = options_of(model), isinstance(data, ImageDataModule)
@@ -68,7 +68,7 @@ def statistics_for(
     given = None if options.get("mean") is None else (options.mean, options.std)
     is_new_run, takes_pixels = request.subcommand == "fit" and as_weights, is_ours and not data.is_normalized
     if file is None or not file.shows_its_normalization:
-        if "mean" in options or not takes_pixels:
+        if "mean" in options or not takes_pixels or net_normalizes:
             return given
         if file is not None and as_weights and not is_new_run:
             raise UsageError(
@@ -106,23 +106,8 @@ def load_into(model: LightningModule, file: WeightsFile, *, to_train: bool) -> N
     if isinstance(model, ImageClassifier) and data is not None:
         is_inside = bool(model.normalize.state_dict())
         model._preparation = data.with_normalization_inside() if is_inside else data
+    remember(model, file.description, dict(model.named_parameters()))
     left_out = f" It has no head of this size, so these start anew: {', '.join(head)}." if head else ""
     unknown = to_train and isinstance(model, ImageClassifier) and not file.shows_its_normalization
     normalized = f" It holds no normalization, and this run's is {model.normalize}." if unknown else ""
     rank_zero_info(f"Loaded the weights in {file.path}.{left_out}{normalized}")
-
-
-class CompareData(Callback):
-    """Check, as `ckpt_path` does, for other classes and for images that the file was trained on."""
-
-    def __init__(self, file: WeightsFile) -> None:
-        self.stored = file.rest
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        data = getattr(trainer, "datamodule", None)
-        if not (isinstance(data, ImageDataModule) and (state := self.stored.get(type(data).__qualname__))):
-            return
-        if (expected := Description.of(pl_module).data) and state.get("trained_on"):
-            # The classifier may now normalize in the loader's place.
-            state = {**state, "trained_on": {**state["trained_on"], "normalized": expected.is_normalized}}
-        data.load_state_dict(state)

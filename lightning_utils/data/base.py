@@ -1,8 +1,9 @@
 """The DataModule that all of ours derive from."""
 
+import numbers
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -15,40 +16,45 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_utils._common.arguments import whole_number
-from lightning_utils._common.errors import UsageError, WrongStateError, warn
+from lightning_utils._common.errors import UsageError, WrongStateError, WrongTypeError, warn
 from lightning_utils._common.plain import plain
 from lightning_utils._common.requirements import MIXED_IMPORTS, refuse_mixed_imports
 from lightning_utils._lightning.names import check_lightning
-from lightning_utils.checkpoints.description import KEY, Description, Preparation, preparation_in
+from lightning_utils.checkpoints.description import Description, Preparation
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.facts import Facts, height_and_width
 from lightning_utils.data.loading.dataset import ImageSplit, sample_batch
 from lightning_utils.data.loading.loader import Loaders
 from lightning_utils.data.loading.samplers import draw_seed
-from lightning_utils.data.options import SPLITS, Split, check_options, is_setting, needs_cpu
+from lightning_utils.data.options import SPLITS, ServingOptions, Split, SplitOptions
 from lightning_utils.data.pixels import Statistics, measure
 from lightning_utils.data.preparation import preparation_of
 from lightning_utils.data.preview import show_batch
-from lightning_utils.data.provenance import Provenance
-from lightning_utils.data.serving import Serving, augmenting_transforms
+from lightning_utils.data.provenance import Inherited, Provenance, changed_options
+from lightning_utils.data.serving import Serving, Targets
 from lightning_utils.data.sources.cache import Cache
 from lightning_utils.data.sources.contents import Contents
 from lightning_utils.data.sources.load import load
 from lightning_utils.data.sources.store import Store
-from lightning_utils.data.splits.cut import Plan, resolve_classes
-from lightning_utils.data.transforms.inspection import find_normalization
+from lightning_utils.data.splits.classes import resolve_classes
+from lightning_utils.data.splits.cut import Cutter, Splits
+from lightning_utils.data.transforms.views import Sizing
 from lightning_utils.functional import tensor_digest
-from lightning_utils.models.normalize import normalizes
+from lightning_utils.models.normalize import seems_to_normalize
+from lightning_utils.runs.describe import DescribeRun
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def _with_description(old: dict[str, Any]) -> dict[str, Any]:
-    return {**old, KEY: Description(data=preparation_in(old)).stored()}
-
-
-STATE = Format("The checkpoint's DataModule state", [lambda old: {**old, "preparation": None}, _with_description])
+# Before version 3, it also held what a checkpoint's description now does.
+STATE = Format(
+    "The checkpoint's DataModule state",
+    [
+        lambda old: old,
+        lambda old: {"run_seed": old["run_seed"], "options": (old["trained_on"] or {}).get("options", {})},
+    ],
+)
 # The options that decide what a run trains on. A checkpoint notes them, together with those that a subclass adds.
 _NOTED_OPTIONS = (
     "classes",
@@ -62,7 +68,7 @@ _NOTED_OPTIONS = (
     "val_split",
 )
 # The options that decide which files are read, so that a change of one loads the images again.
-_READING_OPTIONS = ("data_dir", "cache_dir", "download", "val_split")
+_READING_OPTIONS = ("data_dir", "cache_dir", "download", "val_split", "val_indices", "fold")
 
 
 @dataclass(eq=False, repr=False)
@@ -77,8 +83,8 @@ class ImageDataModule(LightningDataModule):
         data_dir: The dataset's own folder or its parent, with the archive packed or unpacked.
         batch_size: Images in a batch, on each rank.
         val_split: The fraction or the count of the training set to hold out for validation, in its class
-            proportions; 0 for none. By default a tenth, or as much as `val_size` needs. "folder" takes the
-            validation images that come with the data.
+            proportions; 0 for none. By default the data's own validation images, or else a tenth, or as much as
+            `val_size` needs. "folder" insists on the data's own.
         test_split: The fraction or the count to hold out for testing, if the data has no test images.
         fold: `(k, n)` validates on fold k, counted from 0, of n stratified folds of the training set.
         train_indices: Train on exactly these images of the training set.
@@ -146,18 +152,50 @@ class ImageDataModule(LightningDataModule):
     cache_dir: str | PathLike | None = None
     device: str = "auto"
 
+    _minds_copies = True  # the named datasets keep their released splits, though some have an image twice
+
     def __post_init__(self) -> None:
         super().__init__()
         self._run_seed: int | None = None
-        self._trained_on: Provenance | None = None
-        self._preparation: Preparation | None = None
-        self._labels: dict[str, Any] = {}  # of each split, with the user's edits
+        self._inherited = Inherited()
+        self._targets: dict[str, Targets] = {}
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
         self.seed = whole_number("seed", self.seed, 0)
-        if self.classes is not None and not isinstance(self.classes, str | int):
+        if isinstance(self.classes, str | int):
+            raise WrongTypeError(f"`classes` must be a list of labels or names, as in [{self.classes!r}].")
+        if self.classes is not None:
             self.classes = self.classes.tolist() if hasattr(self.classes, "tolist") else list(self.classes)
-        check_options(self)
+        _ = self._split_options, self._loaders, self.facts.class_names and self._classes  # which check themselves
+
+    @property
+    def _split_options(self) -> SplitOptions:
+        return SplitOptions(
+            val_split=self.val_split,
+            test_split=self.test_split,
+            is_test_split_given=self.test_split != type(self).test_split,
+            fold=self.fold,
+            indices={"train": self.train_indices, "val": self.val_indices, "test": self.test_indices},
+            sizes={"train": self.train_size, "val": self.val_size, "test": self.test_size},
+            stratified=self.stratified,
+            seed=self.seed,
+        )
+
+    @property
+    def _serving_options(self) -> ServingOptions:
+        return ServingOptions(
+            augment=self.augment,
+            usual_augmentation=self.facts.augmentation,
+            transforms={"train": self.train_transforms, "val": self.val_transforms, "test": self.test_transforms},
+            normalize=self.normalize,
+            eval_crops=self.eval_crops,
+            return_index=self.return_index,
+        )
+
+    @property
+    def _loaders(self) -> Loaders:
+        needs_cpu = self._serving_options.are_per_image or self.num_workers > 0
+        return Loaders(self.batch_size, self.num_workers, self.device, needs_cpu, self._running_trainer)
 
     # What a dataset provides
 
@@ -173,9 +211,8 @@ class ImageDataModule(LightningDataModule):
             "A subclass of ImageDataModule must define `read`."
         )
 
-    def _load(self) -> tuple[Store, list[str]]:
-        """The images, and what the user should know of them."""
-        return load(self.read(), self.facts, self._cache)
+    def _load(self, facts: Facts) -> Store:
+        return load(self.read(), facts, self._cache)
 
     def _needs_no_download(self) -> bool:
         """Whether the images can be had without a download."""
@@ -186,17 +223,19 @@ class ImageDataModule(LightningDataModule):
         cache_dir = None if self.cache_dir is None else Path(self.cache_dir).expanduser().resolve()
         return Cache(Path(self.data_dir).expanduser().resolve(), cache_dir)
 
-    def _own_options(self) -> dict[str, Any]:
-        """The public attributes that a subclass has added."""
+    def _plain_options(self, *names: str) -> dict[str, Any]:
+        """Those of `names`, and the public attributes that a subclass has added, as far as they are no data."""
         common = ImageDataModule.__dataclass_fields__.keys() | vars(LightningDataModule()).keys()
-        return {name: value for name, value in vars(self).items() if name not in common and not name.startswith("_")}
+        own = {name: x for name, x in vars(self).items() if name not in common and name[0] != "_" and _is_setting(x)}
+        options = plain({name: getattr(self, name) for name in names} | own)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
 
     # The images
 
     @cached_property
     def _store(self) -> Store:
-        store, notices = self._load()
-        for notice in notices:
+        store = self._load(replace(self.facts, **self._inherited.decoding))
+        for notice in store.notices + store.remarks.notices():
             warn(notice)
         return store
 
@@ -208,16 +247,20 @@ class ImageDataModule(LightningDataModule):
         return resolve_classes(self.classes, self._store.index.class_names, self._store.index.class_ids)
 
     @property
-    def class_names(self) -> list[str]:
-        """The name of each label."""
+    def _own_names(self) -> list[str]:
         names = self.facts.class_names or self._store.index.class_names
         return [names[label] for label in self._classes]
 
     @property
+    def class_names(self) -> list[str]:
+        """The name of each label. Once a trained network has been scored on this data, the labels are its own."""
+        return list(self._inherited.class_names or self._own_names)
+
+    @property
     def num_classes(self) -> int:
         """The number of labels."""
-        if self.classes is not None:
-            return len(self.classes)
+        if chosen := self._inherited.class_names or self.classes:
+            return len(chosen)
         if self.facts.num_classes is not None and not self._needs_no_download():
             return self.facts.num_classes
         return len(self._classes)
@@ -257,49 +300,63 @@ class ImageDataModule(LightningDataModule):
     @property
     def is_normalized(self) -> bool:
         """Whether batches leave normalized, by `normalize=True` or by a Normalize among the transforms."""
-        transforms = [augmenting_transforms(self), *(getattr(self, f"{split}_transforms") for split in SPLITS)]
-        return self.normalize or any(map(find_normalization, transforms))
+        return self._serving_options.is_normalized
 
     # Splits
 
     @cached_property
+    def _splits(self) -> Splits:
+        copies: Any = "dropped" if self._inherited.is_cut_as_0_2 else "kept together"
+        cutter = Cutter(self._store, self._classes, self._split_options, copies if self._minds_copies else "ignored")
+        return cutter.splits()
+
+    @property
     def _rows(self) -> dict[str, np.ndarray]:
-        """For each split, its rows in the store."""
-        check_options(self)  # an option may have been assigned since `__post_init__`
-        index, is_given = self._store.index, self.test_split != type(self).test_split
-        if is_given and self.test_split and (len(index.own_rows()["test"]) or self.test_indices is not None):
-            warn(f"`test_split={self.test_split}` holds nothing out, since the test images are given.")
-        return Plan(
-            index=index,
-            classes=self._classes,
-            val_split=self.val_split,
-            test_split=self.test_split if index.num_train else None,
-            is_test_split_given=is_given,
-            fold=self.fold,
-            indices={split: getattr(self, f"{split}_indices") for split in SPLITS},
-            sizes={split: getattr(self, f"{split}_size") for split in SPLITS},
-            stratified=self.stratified,
-            seed=self.seed,
-        ).rows()
+        return self._splits.rows
 
     @cached_property
     def _serving(self) -> Serving:
-        return Serving(self, self._store, self._rows, self._classes, self._labels)
+        inherited, labels = self._inherited, np.zeros(len(self._store.index.class_names), np.int64)
+        labels[self._classes] = inherited.labels or range(len(self._classes))
+        return Serving(
+            options=self._serving_options,
+            store=self._store,
+            rows=self._rows,
+            labels=labels,
+            num_classes=len(inherited.class_names or self._classes),
+            size=self.dims[1:],
+            measured=(self.mean, self.std) if self.normalize else None,
+            trained_sizing=Sizing(**inherited.sizing) if inherited.sizing else None,
+            targets=self._targets,
+        )
+
+    def _split(self, name: Split) -> ImageSplit:
+        self._store.remarks.check()
+        return self._serving.split(name)
+
+    def _checked(self, name: Split) -> ImageSplit:
+        split = getattr(self, f"dataset_{name}") if name in SPLITS else self._split(name)
+        if not isinstance(split, ImageSplit):
+            raise WrongTypeError(
+                f"A subclass that replaces `dataset_{name}` must write its own `{name}_dataloader` too."
+            )
+        self._serving.check(name, split)
+        return split
 
     @property
     def dataset_train(self) -> ImageSplit:
         """The training images in use, as an ordinary dataset."""
-        return self._serving.split("train")
+        return self._split("train")
 
     @property
     def dataset_val(self) -> ImageSplit:
         """The validation images in use."""
-        return self._serving.split("val")
+        return self._split("val")
 
     @property
     def dataset_test(self) -> ImageSplit:
         """The test images in use."""
-        return self._serving.split("test")
+        return self._split("test")
 
     @property
     def num_samples(self) -> int:
@@ -308,11 +365,11 @@ class ImageDataModule(LightningDataModule):
 
     def class_counts(self, split: Split = "train") -> torch.Tensor:
         """The number of images of each label in `split`."""
-        return torch.bincount(self._serving.split(split).targets, minlength=len(self._classes))
+        return torch.bincount(self._serving.split(split).targets, minlength=self._serving.num_classes)
 
     def show_batch(self, split: Split = "train", *, max_images: int = 32) -> "Figure":
         """Draw a labelled grid of images from `split` as the model gets them, but in their true colours."""
-        images = self._serving.checked(split)
+        images = self._checked(split)
         mean, std = images.statistics or (None, None)
         batch = sample_batch(images, whole_number("max_images", max_images), self.seed)
         return show_batch([batch], class_names=self.class_names, mean=mean, std=std, max_images=max_images)
@@ -335,10 +392,13 @@ class ImageDataModule(LightningDataModule):
         super().__setattr__(name, value)
         if name in self.__dataclass_fields__ and name not in ("batch_size", "num_workers"):
             # Forget the cached properties that depend on the option. A subclass's own may change what is read.
-            if name in _READING_OPTIONS or name not in ImageDataModule.__dataclass_fields__:
-                vars(self).pop("_store", None)
-            for derived in ("_classes", "_rows", "_statistics", "_serving"):
-                vars(self).pop(derived, None)
+            self._forget(with_images=name in _READING_OPTIONS or name not in ImageDataModule.__dataclass_fields__)
+            if name == "classes" and "_inherited" in vars(self):
+                self._inherited = replace(self._inherited, class_names=None, labels=None)
+
+    def _forget(self, *, with_images: bool) -> None:
+        for derived in ("_classes", "_splits", "_statistics", "_serving", *["_store"] * with_images):
+            vars(self).pop(derived, None)
 
     def __iter__(self) -> NoReturn:
         raise WrongStateError(
@@ -349,91 +409,112 @@ class ImageDataModule(LightningDataModule):
         _ = self._store
 
     def setup(self, stage: str | None = None) -> None:
-        _ = self._rows
         if (trainer := self._running_trainer) is None:
+            self._split("train")
             return
         check_lightning(trainer, "progress")
-        if not needs_cpu(self):  # Lightning would advise more workers, which only slow whole batches down
+        self._follow(Description(), is_new_run=True)
+        if DescribeRun.find(trainer) is None:
+            trainer.callbacks.append(DescribeRun())  # type: ignore[attr-defined]
+        if not self._loaders.needs_cpu:  # Lightning would advise more workers, which only slow whole batches down
             warnings.filterwarnings("ignore", r"The '\w+' does not have many workers")
         if stage == "fit":
-            self._run_seed, self._trained_on = trainer.strategy.broadcast(draw_seed()), self._provenance()
-            self._preparation = preparation_of(self)
-        if self.is_normalized and normalizes(trainer.lightning_module):
+            self._run_seed = trainer.strategy.broadcast(draw_seed())
+        if self.is_normalized and seems_to_normalize(trainer.lightning_module):
             raise UsageError(
                 f"Both {type(self).__name__} and the model normalize, so images would be normalized twice. "
                 "Drop `normalize=True` or the Normalize transform, or the model's `mean` and `std`."
             )
 
     def state_dict(self) -> dict[str, Any]:
-        trained_on = self._trained_on and dict(vars(self._trained_on))
-        description = Description(data=self._preparation).stored()
-        return STATE.stamp({"run_seed": self._run_seed, "trained_on": trained_on, KEY: description})
+        return STATE.stamp({"run_seed": self._run_seed, "options": self._plain_options(*_NOTED_OPTIONS)})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state_dict = STATE.read(state_dict, f"The checkpoint's {type(self).__name__} state")
-        if state_dict["run_seed"] is not None:
-            self._run_seed = state_dict["run_seed"]
-        self._preparation = self._preparation or preparation_in(state_dict)
-        if state_dict["trained_on"] is not None:
-            self._compare_with(Provenance(**state_dict["trained_on"]))
-
-    def _settings(self) -> dict[str, Any]:
-        """The options, and a digest of the rows and labels that they select for training."""
-        options = {name: getattr(self, name) for name in ImageDataModule.__dataclass_fields__}
-        own = {name: value for name, value in self._own_options().items() if is_setting(plain(value))}
-        rows = self._rows["train"]
-        selected = tensor_digest([torch.tensor(rows), self._serving.split("train").targets])
-        return {**options, **own, "training_set": f"{len(rows)} images, {selected[:8]}"}
-
-    def _provenance(self) -> Provenance:
-        return Provenance.of(self, self._noted_options(), self._store.index.labels, self._rows["train"])
-
-    def _noted_options(self) -> dict[str, Any]:
-        own = {name: value for name, value in self._own_options().items() if is_setting(value)}
-        return {
-            name: list(x) if isinstance(x := plain(value), tuple) else x
-            for name, value in ({name: getattr(self, name) for name in _NOTED_OPTIONS} | own).items()
-        }
-
-    def _compare_with(self, earlier: Provenance) -> None:
-        """Warn if a score on this data would mislead for a checkpoint that was trained on the `earlier` data."""
-        remedy, self._trained_on = earlier.remedy(self._noted_options()), earlier
-        if (trainer := self._running_trainer) is None:
-            conflicts = ["A checkpoint does not restore a DataModule's options."] if remedy else []
-        else:
-            split = "val" if trainer.state.fn in ("fit", "validate") else "test"
-            rows, present = self._rows[split], self._provenance()
-            if present.normalized != earlier.normalized:
-                raise UsageError(
-                    f"The images are {'' if present.normalized else 'not '}normalized, unlike in the checkpoint's run. "
-                    f"{remedy or 'Give them the transforms of that run.'}"
-                )
-            conflicts = list(earlier.conflicts(present, split, rows[rows < self._store.index.num_train]))
-            if trainer.state.fn == "fit":
-                self._trained_on = present.after(earlier)
-        if conflicts:
-            warn(" ".join([*conflicts, remedy or "Use the data of that run."]))
+        state = STATE.read(state_dict, f"The checkpoint's {type(self).__name__} state")
+        if state["run_seed"] is not None:
+            self._run_seed = state["run_seed"]
+        if not self._running_trainer and (changed := changed_options(state["options"], self.state_dict()["options"])):
+            raise UsageError(f"A checkpoint does not restore a DataModule's options. Pass those of its run: {changed}.")
 
     def train_dataloader(self) -> DataLoader:
-        seed = self._run_seed if self._running_trainer else None
-        return self._loaders.train(
-            self._serving.for_loader("train"), shuffle=self.shuffle, drop_last=self.drop_last, seed=seed
-        )
+        trainer = self._running_trainer
+        if trainer is not None and trainer.enable_validation:  # which may first come after hours
+            self._to_score("val")
+        self._follow_the_trainer()
+        seed = self._run_seed if trainer else None
+        return self._loaders.train(self._checked("train"), shuffle=self.shuffle, drop_last=self.drop_last, seed=seed)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return self._loaders.evaluation(self._serving.for_loader("val")) if len(self._rows["val"]) else []
+        return [] if (split := self._to_score("val")) is None else self._loaders.evaluation(split)
 
     def test_dataloader(self) -> DataLoader:
-        return self._loaders.evaluation(self._serving.for_loader("test"))
+        return self._loaders.evaluation(self._to_score("test") or self._checked("test"))
 
     def predict_dataloader(self) -> DataLoader:
-        return self._loaders.prediction(self._serving.for_loader("test"))
-
-    @property
-    def _loaders(self) -> Loaders:
-        device = "cpu" if needs_cpu(self) else self.device
-        return Loaders(self.batch_size, self.num_workers, device, self._running_trainer)
+        return self._loaders.prediction(self._to_score("test") or self._checked("test"))
 
     @property
     def _running_trainer(self) -> Trainer | None:
         return self.trainer if self.trainer is not None and self.trainer.state.status == "running" else None
+
+    # The run, and the earlier training of its weights
+
+    def _to_score(self, name: Split) -> ImageSplit | None:
+        """The split, unless it is empty."""
+        provenance = self._provenance(self._follow_the_trainer())
+        if not len(self._rows[name]):
+            return None
+        provenance.check_unseen(name, self._splits, reports=self._minds_copies)
+        return self._checked(name)
+
+    def _provenance(self, known: Description) -> Provenance:
+        return Provenance(known, self._store, self._own_names, self._plain_options(*_NOTED_OPTIONS))
+
+    def _follow_the_trainer(self) -> Description:
+        """Follow what a running Trainer knows of the weights, and return that."""
+        if (trainer := self._running_trainer) is None or (run := DescribeRun.find(trainer)) is None:
+            return Description()
+        self._follow(run.known, is_new_run=trainer.state.fn == "fit" and not run.is_resumed)
+        return run.known
+
+    def _follow(self, known: Description, *, is_new_run: bool) -> None:
+        before = self._inherited
+        self._inherited = self._provenance(known).inherited(before, self.facts, self.dims, is_new_run=is_new_run)
+        if self._inherited != before:
+            self._forget(with_images=self._inherited.changes_the_images(before, self._store))
+
+    def _description(self) -> Description:
+        """What a fit on this data makes of the weights."""
+        trained_on = self._provenance(self._follow_the_trainer()).after(self._splits, self._inherited)
+        return Description(data=self._preparation(), trained_on=trained_on)
+
+    def _preparation(self) -> Preparation:
+        facts, serving = replace(self.facts, **self._inherited.decoding), self._serving
+        preparation = preparation_of(
+            serving.split("test"), facts, self.dims, list(map(str, self.class_names)), serving.sizing
+        )
+        return replace(preparation, is_normalized=self.is_normalized)
+
+    def _settings(self) -> dict[str, Any]:
+        """The options, and a digest of the rows and labels that they select for training."""
+        options = {name: getattr(self, name) for name in ImageDataModule.__dataclass_fields__}
+        rows = self._rows["train"]
+        selected = tensor_digest([torch.tensor(rows), self._serving.split("train").targets])
+        return {**options, **self._plain_options(), "training_set": f"{len(rows)} images, {selected[:8]}"}
+
+
+class GivenClassNames:
+    """The `class_names` field: it is assigned the names of all classes, and returns those of the classes in use."""
+
+    def __get__(self, module: ImageDataModule | None, owner: type) -> Any:
+        return None if module is None else list(module._inherited.class_names or module._own_names)
+
+    def __set__(self, module: Any, names: Sequence[str] | None) -> None:
+        module._given_names = None if names is None else [str(name) for name in names]
+
+
+def _is_setting(value: object) -> bool:
+    """Whether `value` is a number or a word, or a few of them, as opposed to data."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return len(value) <= 16 and all(isinstance(item, str | numbers.Number) for item in value)
+    return value is None or isinstance(value, str | numbers.Number | np.bool_)

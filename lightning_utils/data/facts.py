@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
+from lightning_utils._common.arguments import name_of
 from lightning_utils._common.errors import UsageError
 
 
@@ -22,9 +23,9 @@ class Facts:
         resize: Resize an image of another size until it covers `image_size`, and crop its centre. With False, such
             an image is an error.
         cache_size: A larger size to keep the images in, from which crops of `image_size` are served.
-        exif: Whether to turn photographs upright. With None they are not, and the user is told.
-        background: The colour behind transparent pixels. With None transparency is dropped, and the user is told.
-        bits: How many bits the 16-bit images use.
+        exif: With False, photographs are not turned upright as their camera has noted.
+        background: The colour behind transparent pixels, or "ignore". With None they are refused.
+        bits: How many bits the 16-bit images use. With None that is 16, and dim ones are refused.
         aliases: A regular expression for the name of its folder or archive, in lower case and without punctuation.
             By default it is `name`.
         official_counts: The official copy's training and test images. Another copy is used with a warning.
@@ -60,6 +61,8 @@ class Facts:
     checksums: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.class_names is not None:
+            object.__setattr__(self, "class_names", tuple(map(name_of, self.class_names)))
         if (self.mean is None) != (self.std is None):
             raise UsageError(f"The facts of {self.name} need both `mean` and `std`, or neither.")
         if self.downloads and not (self.mirrors and set(self.downloads) <= set(self.checksums)):

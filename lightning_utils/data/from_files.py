@@ -1,27 +1,21 @@
-"""Datasets that are published as files: find them, download them if need be, and read them once."""
+"""Datasets that are published as files: find them, download them if need be, and read them."""
 
-import inspect
-import re
-from collections.abc import Iterable, Iterator
+import hashlib
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
 
 import numpy as np
-from torch import Tensor
 
 from lightning_utils._common.errors import MissingFileError
 from lightning_utils.checkpoints.folders import is_writable
 from lightning_utils.data.base import ImageDataModule
-from lightning_utils.data.options import is_setting
+from lightning_utils.data.facts import Facts
 from lightning_utils.data.sources.archives import is_archive
-from lightning_utils.data.sources.cache import Decoded
 from lightning_utils.data.sources.contents import Contents
 from lightning_utils.data.sources.download import download
-from lightning_utils.data.sources.files import Files, digest
-from lightning_utils.data.sources.load import decode
+from lightning_utils.data.sources.files import Files
+from lightning_utils.data.sources.load import load, load_once
 from lightning_utils.data.sources.locate import Incomplete, is_named_after, locate
 from lightning_utils.data.sources.store import Index, Store
 
@@ -30,8 +24,8 @@ from lightning_utils.data.sources.store import Index, Store
 class FileDataModule(ImageDataModule):
     """The base of a dataset that is published as files. A subclass states its `facts` and defines `read_files`.
 
-    The files are looked for in `data_dir`, packed or not, and downloaded if the facts say from where. What
-    `read_files` returns is cached until a file, an option of the subclass or the code of one of its methods changes.
+    The files are looked for in `data_dir`, packed or not, and downloaded if the facts say from where. `read_files`
+    is called at each start, and the pixels of the image files that it names are cached.
 
     >>> from lightning_utils.data import Contents, Facts, Samples
     >>> class Photos(FileDataModule):
@@ -98,7 +92,7 @@ class FileDataModule(ImageDataModule):
         folder = folder if is_writable(folder) else cache.folder
         cache.prepare(facts.name)
         for name in names:
-            download(name, facts.checksums[name], facts.mirrors, folder, cache.path(name, str(folder), ".lock"))
+            download(name, facts.checksums[name], facts.mirrors, folder, cache.lock_path(name, str(folder)))
         if (files := self._locate()) is None:
             raise MissingFileError(
                 f"{', '.join(names)} is in {folder}, but is not recognised as {facts.name}. "
@@ -106,38 +100,22 @@ class FileDataModule(ImageDataModule):
             )
         return files
 
-    def _load(self) -> tuple[Store, list[str]]:
-        facts, files = self.facts, self._find_or_download()
-        key = str(files.root), _for_digest(sorted(self._own_options().items()))
-        signature = digest((files.signature(), replace(facts, augmentation=()), list(self._code_of_methods())))
-        pixels, about = self._cache.get(facts.name, key, signature, lambda: self._decoded(files))
-        fields = about["index"]
-        objects = None if fields["objects"] is None else np.array(fields["objects"])
-        index = Index(**{**fields, "labels": np.array(fields["labels"], np.int64), "objects": objects})
-        return Store(index, pixels), about["notices"] + self._notices_if_unofficial(
-            files.root, index, about["unofficial"]
+    def _load(self, facts: Facts) -> Store:
+        files, options = self._find_or_download(), sorted(self._plain_options().items())
+        if self.read_files.__module__.startswith(f"{__package__}.sets."):
+            return load_once(
+                self.read_files, files, facts, self._cache, options, partial(self._notices_if_unofficial, files)
+            )
+        store = load(
+            replace(self.read_files(files), files=files), facts, self._cache, (type(self).__qualname__, options)
         )
+        store.notices += self._notices_if_unofficial(files, store.index)
+        return store
 
-    def _code_of_methods(self) -> Iterator[object]:
-        """The code of the subclass's methods, for the cache's signature: an edited reader must read the files again."""
-        for kind in type(self).__mro__[: type(self).__mro__.index(FileDataModule)]:
-            for name, member in vars(kind).items():
-                method = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-                if inspect.isfunction(method) and not name.startswith("__"):
-                    yield _for_digest(method)
-
-    def _decoded(self, files: Files) -> Decoded:
-        import pooch
-
-        decoded, checksums = decode(self.read_files(files), self.facts, files), self.facts.checksums
-        known = [file for file in files.top_files() if file.name in checksums]
-        decoded.about["unofficial"] = [
-            file.name for file in known if pooch.file_hash(str(file)) != checksums[file.name]
-        ]
-        return decoded
-
-    def _notices_if_unofficial(self, root: Path, index: Index, changed: list[str]) -> list[str]:
-        facts, counts = self.facts, (index.num_train, len(index.own_rows()["test"]))
+    def _notices_if_unofficial(self, files: Files, index: Index) -> list[str]:
+        facts, root, counts = self.facts, files.root, (index.num_train, len(index.own_rows()["test"]))
+        known = [file for file in files.top_files() if file.name in facts.checksums]
+        changed = [file.name for file in known if _sha256(file) != facts.checksums[file.name]]
         differs = f" The checksum of {', '.join(changed)} differs." if changed else ""
         if facts.rarest_class is not None and facts.rarest_class != np.bincount(index.labels[: counts[0]]).min():
             differs += " Its class counts differ."
@@ -150,30 +128,9 @@ class FileDataModule(ImageDataModule):
         ]
 
 
-def _for_digest(value: object) -> object:
-    """`value` in a form whose text is complete, has no address in it, and does not depend on the order of a set.
-
-    A function counts by what it does, and not by its file or its line numbers. Any other object counts by its class.
-    """
-    parts: Iterable[object]
-    if is_setting(value) or isinstance(value, bytes | Path | Enum | range | slice | re.Pattern):
-        return value
-    if isinstance(value, np.ndarray | Tensor):
-        return value.tolist()
-    if isinstance(value, set | frozenset):
-        return sorted(repr(_for_digest(item)) for item in value)
-    if isinstance(value, list | tuple | dict):
-        parts = value.items() if isinstance(value, dict) else value
-    elif isinstance(value, CodeType):
-        parts = value.co_code, value.co_names, value.co_consts
-    elif isinstance(value, FunctionType):
-        captured = [cell.cell_contents for cell in value.__closure__ or () if not callable(cell.cell_contents)]
-        parts = value.__code__, value.__defaults__, value.__kwdefaults__, captured
-    elif isinstance(value, partial):
-        parts = value.func, value.args, value.keywords
-    else:
-        return getattr(value, "__qualname__", type(value).__qualname__)
-    return [_for_digest(part) for part in parts]
+def _sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _describe(counts: tuple[int, int]) -> str:

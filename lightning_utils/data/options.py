@@ -1,108 +1,126 @@
-"""Check a DataModule's options, and describe them for a checkpoint."""
+"""A DataModule's options in two typed groups, which check themselves. `ImageDataModule` explains each."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
-from lightning_utils._common.arguments import whole_number
+from lightning_utils._common.arguments import check_size, whole_number
 from lightning_utils._common.errors import UsageError, WrongTypeError
-from lightning_utils.data.splits.draw import check_size
-from lightning_utils.data.splits.cut import resolve_classes
+from lightning_utils.data.pixels import Statistics
 from lightning_utils.data.transforms.base import BatchTransform
-from lightning_utils.data.transforms.inspection import find_normalization, normalizations, walk
+from lightning_utils.data.transforms.inspection import normalization_in, walk
 from lightning_utils.data.transforms.views import CROP_COUNTS
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
-def check_options(module: Any) -> None:
-    """Raise for every mistake in the options that can be told without reading a file."""
-    _check_splits(module)
-    _check_transforms(module)
-    if isinstance(module.classes, str | int):
-        raise WrongTypeError(f"`classes` must be a list of labels or names, as in [{module.classes!r}].")
-    if module.facts.class_names is not None:
-        resolve_classes(module.classes, module.facts.class_names)
-    if whole_number("eval_crops", module.eval_crops) not in CROP_COUNTS:
-        raise UsageError(f"`eval_crops` must be one of {CROP_COUNTS}, got {module.eval_crops}.")
-    if module.device != "auto" and torch.device(module.device).type != "cpu" and needs_cpu(module):
-        raise UsageError(f"Workers and per-image transforms run on the CPU, so `device={module.device!r}` cannot work.")
+@dataclass(frozen=True, kw_only=True)
+class SplitOptions:
+    """Which images go into which split."""
+
+    val_split: float | str | None
+    test_split: float | None
+    is_test_split_given: bool  # by the user, and not as the dataset's default
+    fold: Sequence[int] | None
+    indices: Mapping[str, Sequence[int] | None]
+    sizes: Mapping[str, int | None]
+    stratified: bool
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.val_split not in (None, "folder"):
+            check_size("val_split", self.val_split)
+        if self.test_split is not None:
+            check_size("test_split", self.test_split)
+        for split, size in self.sizes.items():
+            if size is not None:
+                whole_number(f"{split}_size", size)
+        if (fold := self.fold) is not None:
+            is_pair = np.shape(fold) == (2,) and all(isinstance(number, numbers.Integral) for number in fold)
+            if not (is_pair and 0 <= fold[0] < fold[1] and fold[1] > 1):
+                raise UsageError(f"`fold` must be `(k, n)`, for fold k of n, with k from 0 to n - 1. Got {fold!r}.")
+        rivals = {"fold": fold, "val_indices": self.indices["val"], "val_split": self.val_split}
+        given = [name for name, value in rivals.items() if value is not None]
+        given += ["train_indices"] * (fold is not None and self.indices["train"] is not None)
+        if len(given) > 1 and self.val_split != "folder":
+            raise UsageError(f"`{given[0]}` and `{given[1]}` both say which images are validated on. Pass one of them.")
 
 
-def _check_splits(module: Any) -> None:
-    if module.val_split not in (None, "folder"):
-        check_size("val_split", module.val_split)
-    if module.test_split is not None:
-        check_size("test_split", module.test_split)
-    for split in SPLITS:
-        if (size := getattr(module, f"{split}_size")) is not None:
-            whole_number(f"{split}_size", size)
-    if (fold := module.fold) is not None:
-        is_pair = np.shape(fold) == (2,) and all(isinstance(number, numbers.Integral) for number in fold)
-        if not (is_pair and 0 <= fold[0] < fold[1] and fold[1] > 1):
-            raise UsageError(f"`fold` must be `(k, n)`, for fold k of n, with k from 0 to n - 1. Got {fold!r}.")
-    for one, other in (
-        ("fold", "val_split"),
-        ("fold", "val_indices"),
-        ("fold", "train_indices"),
-        ("val_indices", "val_split"),
-    ):
-        if getattr(module, one) is not None and getattr(module, other) is not None and module.val_split != "folder":
-            raise UsageError(f"`{one}` and `{other}` both say which images are validated on. Pass one of them.")
+@dataclass(frozen=True, kw_only=True)
+class ServingOptions:
+    """What happens to the images of each split on their way into a batch."""
 
+    augment: Any
+    usual_augmentation: Any
+    transforms: Mapping[str, Callable | None]
+    normalize: bool
+    eval_crops: int
+    return_index: bool
 
-def _check_transforms(module: Any) -> None:
-    for split in SPLITS:
-        if (transform := getattr(module, f"{split}_transforms")) is not None and not callable(transform):
-            raise WrongTypeError(f"`{split}_transforms` must be one callable. Wrap a list in `Compose`.")
-        if any(isinstance(each, BatchTransform) for each in walk(transform)):
-            raise WrongTypeError(
-                f"`{split}_transforms` gets one image at a time. A BatchTransform belongs in `augment`."
-            )
-        if module.normalize and find_normalization(transform):
+    def __post_init__(self) -> None:
+        if whole_number("eval_crops", self.eval_crops) not in CROP_COUNTS:
+            raise UsageError(f"`eval_crops` must be one of {CROP_COUNTS}, got {self.eval_crops}.")
+        for split, transform in self.transforms.items():
+            if transform is not None and not callable(transform):
+                raise WrongTypeError(f"`{split}_transforms` must be one callable. Wrap a list in `Compose`.")
+            if any(isinstance(each, BatchTransform) for each in walk(transform)):
+                raise WrongTypeError(
+                    f"`{split}_transforms` gets one image at a time. A BatchTransform belongs in `augment`."
+                )
+        if not self._is_augment_a_switch:
+            self._check_augment()
+        for option, statistics in self._normalizations.items():
+            if self.normalize and statistics:
+                raise UsageError(f"`normalize=True` and `{option}` would normalize twice. Drop one.")
+
+    def _check_augment(self) -> None:
+        for each in walk(self.augment):
+            if isinstance(each, type | str) or not (callable(each) or isinstance(each, Sequence)):
+                raise WrongTypeError(
+                    "`augment` must be True, False, or transforms such as `[v2.RandomCrop(32, padding=4), "
+                    f"v2.TrivialAugmentWide()]`, but it has {each!r}."
+                )
+        if self.transforms["train"] is not None:
             raise UsageError(
-                f"`normalize=True` and the Normalize in `{split}_transforms` would normalize twice. Drop one."
+                "`train_transforms` would take the place of the transforms in `augment`. Pass one of them."
             )
-    if is_switch(module.augment):
-        return
-    for each in walk(module.augment):
-        if isinstance(each, type | str) or not (callable(each) or isinstance(each, Sequence)):
-            raise WrongTypeError(
-                "`augment` must be True, False, or transforms such as `[v2.RandomCrop(32, padding=4), "
-                f"v2.TrivialAugmentWide()]`, but it has {each!r}."
-            )
-    if module.train_transforms is not None:
-        raise UsageError("`train_transforms` would take the place of the transforms in `augment`. Pass one of them.")
-    if len(normalizations(module.augment)) + bool(module.normalize) > 1:
-        raise UsageError("`augment` would normalize twice, with `normalize=True` or with a second Normalize. Drop one.")
 
+    @property
+    def _is_augment_a_switch(self) -> bool:
+        return self.augment is None or (
+            isinstance(self.augment, numbers.Integral | np.bool_) and self.augment in (0, 1)
+        )
 
-def is_switch(augment: object) -> bool:
-    """Whether `augment` only turns the dataset's usual augmentation on or off."""
-    return augment is None or (isinstance(augment, numbers.Integral | np.bool_) and augment in (0, 1))
+    @property
+    def augmentation(self) -> Any:
+        """What `augment` stands for, or None for nothing at all."""
+        if not self._is_augment_a_switch:
+            return self.augment
+        return self.usual_augmentation if self.augment and self.transforms["train"] is None else None
 
+    @property
+    def are_per_image(self) -> bool:
+        return any(transform is not None for transform in self.transforms.values())
 
-def needs_cpu(module: Any) -> bool:
-    """Whether batches are made by workers or by per-image transforms."""
-    return module.num_workers > 0 or any(getattr(module, f"{split}_transforms") is not None for split in SPLITS)
+    @property
+    def _normalizations(self) -> dict[str, Statistics | None]:
+        options = {"augment": self.augmentation, **{f"{x}_transforms": self.transforms[x] for x in SPLITS}}
+        return {option: normalization_in(transform, option) for option, transform in options.items()}
 
+    @property
+    def is_normalized(self) -> bool:
+        return bool(self.normalize) or any(self._normalizations.values())
 
-def is_setting(value: object) -> bool:
-    """Whether `value` is a number or a word, or a few of them, as opposed to data."""
-    if isinstance(value, list | tuple):
-        return len(value) <= 16 and all(isinstance(item, str | numbers.Number) for item in value)
-    return value is None or isinstance(value, str | numbers.Number | np.bool_)
+    def normalization(self, split: Split, measured: Statistics | None) -> tuple[Statistics | None, bool]:
+        """The mean and std with which a split's images leave, and whether it is left to us to apply them.
 
-
-class GivenClassNames:
-    """The `class_names` field: it is assigned the names of all classes, and returns those of the classes in use."""
-
-    def __get__(self, module: Any, owner: type) -> Any:
-        return None if module is None else [module._store.index.class_names[label] for label in module._classes]
-
-    def __set__(self, module: Any, names: Sequence[str] | None) -> None:
-        module._given_names = None if names is None else [str(name) for name in names]
+        They are the `measured` ones under `normalize`, and else those in the split's transform, or in `augment`.
+        """
+        if self.normalize:
+            return measured, True
+        own, shared = (self._normalizations[option] for option in (f"{split}_transforms", "augment"))
+        return own or shared, bool(shared and not own and split != "train")

@@ -1,38 +1,42 @@
 """How a run's test images become the network's input, in the plain values of a file's description."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms import functional
 
 from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils._common.plain import plain
 from lightning_utils.checkpoints.description import Preparation
 from lightning_utils.data.facts import Facts
+from lightning_utils.data.loading.dataset import ImageSplit
 from lightning_utils.data.pixels import Statistics, normalize_, to_float
-from lightning_utils.data.serving import evaluation_normalization
-from lightning_utils.data.sources.decoding import Decoding, Remarks
-from lightning_utils.data.transforms.inspection import find_normalization
+from lightning_utils.data.sources.gather import pixels_of
+from lightning_utils.data.sources.remarks import Remarks
+from lightning_utils.data.transforms.views import Sizing, views_of
 
 
-def preparation_of(module: Any, class_names: list[str] | None = None) -> Preparation:
-    """That of a DataModule."""
-    facts, normalization = module.facts, evaluation_normalization(module, "test")
-    statistics = normalization or find_normalization(module.test_transforms)
+def preparation_of(
+    test: ImageSplit, facts: Facts, dims: Sequence[int], class_names: list[str], sizing: Sizing | None
+) -> Preparation:
+    """That of a test split. What `facts` leave open is written down as the images have settled it."""
+    bits = facts.bits or (16 if test.store.remarks.peak >= 0 else None)
+    decoding = {"cache_size": facts.cache_size, "exif": facts.exif is not False, "background": facts.background}
     return Preparation(
-        class_names=class_names or [str(name) for name in module.class_names],
-        is_normalized=bool(module.is_normalized),
-        statistics=_as_lists(statistics),
-        dims=[int(size) for size in module.dims],
-        decoding={name: plain(getattr(facts, name)) for name in ("cache_size", "exif", "background", "bits")},
-        normalization=_as_lists(normalization),
-        eval_crops=int(module.eval_crops),
-        test_transforms=printed(module.test_transforms),
+        class_names=class_names,
+        are_named=test.store.index.are_named,
+        is_normalized=test.statistics is not None,
+        statistics=_as_lists(test.statistics),
+        dims=[int(size) for size in dims],
+        decoding=plain({**decoding, "bits": bits}),
+        normalization=_as_lists(test.statistics) if test.normalizes else None,
+        sizing=None if sizing is None else asdict(sizing),
+        eval_crops=int(test.crops),
+        test_transforms=printed(test.transform),
     )
 
 
@@ -68,9 +72,9 @@ def prepared(image: Image.Image, preparation: Preparation | None) -> Tensor:
         )
     if preparation.dims[0] not in (1, 3):
         raise UsageError(f"The model is for images of {preparation.dims[0]} channels, which no image file gives.")
-    decoding = Decoding.of(facts_of(preparation), preparation.dims[0], image.size)
-    pixels = torch.frombuffer(bytearray(decoding.pixels(image, "the image", Remarks())), dtype=torch.uint8)
-    pixels = to_float(functional.center_crop(pixels.view(decoding.dims), preparation.dims[1:]).contiguous())
+    pixels = pixels_of(image, "the image", facts_of(preparation), remarks := Remarks())
+    remarks.check()
+    pixels = to_float(views_of(pixels[None], Sizing(**preparation.sizing or {"crop": preparation.dims[1:]}))[0])
     return pixels if preparation.normalization is None else normalize_(pixels, preparation.normalization)  # type: ignore[arg-type]
 
 

@@ -13,7 +13,7 @@ from lightning_utils._common.errors import UsageError
 from lightning_utils._common.pictures import draw_grid, shortened
 from lightning_utils.data.loading.dataset import ImageSplit
 from lightning_utils.data.pixels import to_float
-from lightning_utils.data.transforms.inspection import find_normalization
+from lightning_utils.data.transforms.inspection import normalization_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,7 +59,7 @@ def show_batch(
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
         ours = dataset.statistics if isinstance(dataset, ImageSplit) else None
-        mean, std = ours or find_normalization(getattr(dataset, "transform", None)) or ([0.0], [1.0])
+        mean, std = ours or normalization_in(getattr(dataset, "transform", None)) or ([0.0], [1.0])
     images = images * torch.as_tensor(std).view(-1, 1, 1) + torch.as_tensor(mean).view(-1, 1, 1)
 
     captions = [_title(label, class_names) for label in labels.tolist()[: len(images)]]

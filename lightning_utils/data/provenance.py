@@ -1,49 +1,132 @@
-"""What a checkpoint notes of its training data, so that other data cannot give a wrong score in silence."""
+"""What the weights that a DataModule serves were trained on, so that other data cannot give them a wrong score."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from lightning_utils._common.errors import UsageError, warn
+from lightning_utils.checkpoints.description import Description, Preparation
+from lightning_utils.checkpoints.trained_on import SAMPLE, TrainedOn, from_text, to_text
+from lightning_utils.data.facts import Facts
+from lightning_utils.data.sources.store import Store
+from lightning_utils.data.splits.classes import labels_by_name
+from lightning_utils.data.splits.cut import Splits
 from lightning_utils.functional import tensor_digest
+
+_BY_HAND = "If you mean it, pass the Trainer the loader in place of the DataModule."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inherited:
+    """What a DataModule takes over from the run of those weights, where that differs from its own."""
+
+    class_names: list[str] | None = None
+    labels: list[int] | None = None  # for each of its own classes
+    decoding: dict[str, Any] = field(default_factory=dict)
+    sizing: dict[str, Any] | None = None
+    is_cut_as_0_2: bool = False
+
+    def changes_the_images(self, before: "Inherited", store: Store) -> bool:
+        """Whether the images that were loaded under `before` must be loaded again."""
+        may_have_val = store.index.num_val > 0 or before.is_cut_as_0_2
+        return self.decoding != before.decoding or (may_have_val and self.is_cut_as_0_2 != before.is_cut_as_0_2)
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """The data of a run. Its fields are stored in checkpoints under these names."""
+    """What is `known` of some weights, and the present images with their classes and options."""
 
-    options: dict[str, Any]
+    known: Description
+    store: Store
     class_names: list[str]
-    normalized: bool
-    labels: str  # a digest of all the dataset's labels, which tells whether its rows are still the same images
-    trained: Tensor  # one bit for each row, which is set if the run trained on it
+    options: Mapping[str, Any]
 
-    @classmethod
-    def of(cls, module: Any, options: dict[str, Any], labels: np.ndarray, train_rows: np.ndarray) -> "Provenance":
-        trained = np.zeros(len(labels), bool)
-        trained[train_rows] = True
-        names, digest = [str(name) for name in module.class_names], tensor_digest(torch.tensor(labels))
-        return cls(options, names, bool(module.is_normalized), digest, torch.tensor(np.packbits(trained)))
+    @property
+    def _earlier(self) -> TrainedOn:
+        return self.known.trained_on or TrainedOn()
 
-    def after(self, earlier: "Provenance") -> "Provenance":
-        """This provenance for a run that continues the `earlier` one, whose rows count as trained on too."""
-        return replace(self, trained=self.trained | earlier.trained.cpu()) if self.labels == earlier.labels else self
+    def inherited(self, before: Inherited, facts: Facts, dims: Sequence[int], *, is_new_run: bool) -> Inherited:
+        """The labels and the pixels that the weights know, where the options leave that open."""
+        is_cut_as_0_2 = self._earlier.is_cut_as_0_2 and not (is_new_run and self.store.index.num_val)
+        if is_new_run or (data := self.known.data) is None:
+            return Inherited(is_cut_as_0_2=is_cut_as_0_2)
+        decoding = {}
+        for name in ("exif", "background", "bits"):
+            value, matters = data.decoding.get(name), name in before.decoding or self.store.remarks.concern(name)
+            if matters and getattr(facts, name) is None and value is not None and value is not True:
+                decoding[name] = tuple(value) if isinstance(value, list) else value
+        has_other_names = data.class_names != self.class_names
+        return Inherited(
+            class_names=data.class_names if has_other_names else None,
+            labels=self._labels_in(data) if has_other_names else None,
+            decoding=decoding,
+            sizing=data.sizing if data.dims == list(dims) else None,
+            is_cut_as_0_2=is_cut_as_0_2,
+        )
 
-    def remedy(self, options: Mapping[str, Any]) -> str:
-        """Name the stored options from which `options` differ, if there are any."""
-        changed = [f"{name}={value!r}" for name, value in self.options.items() if options.get(name, value) != value]
-        return f"The checkpoint was trained with {', '.join(changed)}." if changed else ""
+    def _labels_in(self, trained: Preparation) -> list[int]:
+        both = self.class_names, trained.class_names
+        if (
+            labels := labels_by_name(*both, are_named=self.store.index.are_named, were_named=trained.are_named)
+        ) is None:
+            now, then = (", ".join(each[:10]) + ", ..." * (len(each) > 10) for each in both)
+            raise UsageError(
+                f"The labels now stand for [{now}], but the network has learnt [{then}]. {self._changes}Keep to its "
+                f"classes with `classes`, or give them its names. {_BY_HAND}"
+            )
+        return labels
 
-    def conflicts(self, present: "Provenance", split: str, held_out: np.ndarray) -> Iterator[str]:
-        """Why a score on the `present` data would mislead. `held_out` are the rows of `split` in the training set."""
-        if present.class_names != self.class_names:
-            now, then = (", ".join(p.class_names[:10]) + ", ..." * (len(p.class_names) > 10) for p in (present, self))
-            yield f"The labels now stand for [{now}], but the checkpoint learnt [{then}]."
-        if present.labels != self.labels:
-            if len(held_out):
-                yield f"The dataset has changed since the checkpoint's run, which may have trained on {split} images."
-        elif seen := int(np.unpackbits(self.trained.cpu().numpy())[held_out].sum()):
-            yield f"The checkpoint was trained on {seen:,} of the {len(held_out):,} {split} images."
+    @property
+    def _changes(self) -> str:
+        changed = changed_options(self._earlier.options, self.options)
+        return f"Its run had {changed}. " if changed else ""
+
+    def _trained(self) -> np.ndarray | None:
+        """The fingerprints of the training images. A file of 0.1 or 0.2 tells them only for its own dataset."""
+        if self._earlier.labels is None:
+            return from_text(self._earlier.fingerprints, "<u8")
+        labels, fingerprints = self.store.index.labels, self.store.fingerprints
+        if self._earlier.labels != tensor_digest(torch.tensor(labels)):
+            return None
+        is_trained = np.unpackbits(from_text(self._earlier.rows, "u1"), count=len(labels)).astype(bool)
+        return np.setdiff1d(fingerprints[is_trained], fingerprints[~is_trained])
+
+    def check_unseen(self, name: str, splits: Splits, *, reports: bool) -> None:
+        """Refuse a split that we have cut if it holds training images. Of one that is given, `reports` their count."""
+        rows, trained, data = splits.rows[name], self._trained(), self.known.data
+        if trained is None:
+            if name not in splits.cut or (data is not None and set(data.class_names).isdisjoint(self.class_names)):
+                return
+            cause = f"The dataset has changed since the network's run, which may have trained on the {name} images."
+        elif seen := np.isin(self.store.fingerprints[rows], trained).any(1).sum():
+            count = f"{'at least ' * (len(trained) == SAMPLE)}{seen:,}"
+            cause = f"The network was trained on {count} of the {len(rows):,} {name} images."
+        else:
+            return
+        if name in splits.cut:
+            raise UsageError(
+                f"{cause} {self._changes}A split that we cut moves with its options, and when images come or go. To "
+                f"keep it fixed while a folder grows, put its images into `{name}/` beside `train/`, or give them as "
+                f"`{name}` or `{name}_indices`. {_BY_HAND}"
+            )
+        if reports:
+            warn(f"{cause} The split stays as given, so its scores may be too high.")
+
+    def after(self, splits: Splits, inherited: Inherited) -> TrainedOn:
+        """What the weights were trained on once they have trained on the present split too.
+
+        An image that the run itself has had to hold out as well is known, and does not count again.
+        """
+        fingerprints, earlier = self.store.fingerprints, self._trained()
+        held_out = np.concatenate([splits.rows["train"][:0], *splits.cut.values()])
+        trained = np.setdiff1d(fingerprints[splits.rows["train"]], fingerprints[held_out])
+        text = to_text(trained if earlier is None else np.union1d(trained, earlier), "<u8")
+        return TrainedOn(fingerprints=text, options=dict(self.options), is_cut_as_0_2=inherited.is_cut_as_0_2)
+
+
+def changed_options(stored: Mapping[str, Any], present: Mapping[str, Any]) -> str:
+    """The `stored` options from which the `present` ones differ, as one would pass them."""
+    return ", ".join(f"{name}={value!r}" for name, value in stored.items() if present.get(name, value) != value)

@@ -15,6 +15,8 @@ from lightning_utils.metrics.counts import CountingMetric, as_numpy, checked_lab
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MANY_CLASSES = 2000
+
 
 def _class_list(classes: Iterable[int] | None, num_classes: int) -> list[int]:
     if classes is None:
@@ -53,6 +55,8 @@ def confusion_precision_recall(confusion_matrix: Tensor, classes: Iterable[int] 
 class _ConfusionMetric(CountingMetric):
     __jit_unused_properties__ = [*CountingMetric.__jit_unused_properties__, "confusion_matrix"]  # noqa: RUF012
     _label_arguments = ("target", "preds")
+    _forward_cache: Any
+    _pooled_over: int  # 0 for the predictions, and 1 for the targets
 
     def __init__(
         self,
@@ -75,10 +79,51 @@ class _ConfusionMetric(CountingMetric):
         """
         super().__init__(num_classes, num_crops, ignore_index, **kwargs)
         self.classes = _class_list(classes, self.num_classes)
-        # The last column counts the rows with a NaN, which predict no class.
-        self._add_counts("confusion", self.num_classes, self.num_classes + 1)
+        # torchmetrics keeps a copy of a state's default, so the matrix takes the place of this when it is first used.
+        self._add_counts("confusion", 1, 1)
+        if self.num_classes > _MANY_CLASSES:  # so that no MetricCollection compares two matrices, which takes two more
+            self.add_state(f"is_{type(self).__name__}", torch.zeros((), dtype=torch.long), dist_reduce_fx="sum")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == self.__dict__.get("_state_name"):  # a MetricCollection may hand one matrix to several metrics
+            value._holder = id(self) if getattr(value, "_holder", id(self)) == id(self) else None
+        super().__setattr__(name, value)
+
+    @property
+    def _counts(self) -> Tensor:
+        """The matrix. Its last column counts the rows with a NaN, which predict no class."""
+        if (counts := getattr(self, self._state_name)).numel() == 1:
+            setattr(self, self._state_name, counts := counts.new_zeros(self.num_classes, self.num_classes + 1))
+        return counts
+
+    def sync(self, *args: Any, **kwargs: Any) -> None:
+        _ = self._counts  # all ranks must have one
+        super().sync(*args, **kwargs)
+
+    @torch.jit.unused
+    def forward(self, preds: Tensor, target: Tensor) -> Tensor:
+        """Count a batch, and return the result on that alone. torchmetrics would take two more matrices for it."""
+        if self.dist_sync_on_step or not type(self).compute.__module__.startswith(__name__):
+            return super().forward(preds, target)
+        if getattr(self._counts, "_holder", None) != id(self):
+            setattr(self, self._state_name, self._counts.clone())
+        self.update(preds, target)
+        predicted, target, kept = self._pairs(preds, target)
+        is_chosen = torch.zeros(self.num_classes + 1, dtype=torch.bool, device=target.device)
+        is_chosen[to_device(np.array(self.classes, np.int64), target.device)] = True
+        counted = is_chosen[(predicted, target)[self._pooled_over]] & (True if kept is None else kept)
+        self._forward_cache = self._nan_unless_labels_valid(
+            fraction((counted & (predicted == target)).sum(), counted.sum())
+        )
+        return self._forward_cache
 
     def update(self, preds: Tensor, target: Tensor) -> None:
+        predicted, target, kept = self._pairs(preds, target)
+        _ = self._counts
+        self._count(predicted.add(target, alpha=self.num_classes + 1), kept)
+
+    def _pairs(self, preds: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each sample's prediction and target and, off the CPU, whether it counts."""
         if preds.ndim == 1 and preds.is_floating_point():
             raise WrongTypeError(
                 f"Predictions of shape (rows,) must be integer labels, got {preds.dtype}. "
@@ -95,7 +140,7 @@ class _ConfusionMetric(CountingMetric):
             predicted = torch.from_numpy(first)
         else:
             predicted = preds.argmax(1).masked_fill_(preds.isnan().any(1), self.num_classes)
-        self._count(predicted.add(target, alpha=self.num_classes + 1), kept)
+        return predicted, target, kept
 
     def _per_class(self, dim: int) -> Tensor:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
@@ -105,8 +150,11 @@ class _ConfusionMetric(CountingMetric):
     @property
     def confusion_matrix(self) -> Tensor:
         """The counts so far, with targets in rows. Under DDP it sums all ranks, so all must ask for it."""
+        return self._matrix().clone()
+
+    def _matrix(self) -> Tensor:
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            return self._if_labels_valid(self._counts[:, :-1].clone())
+            return self._if_labels_valid(self._counts[:, :-1])
 
     def plot_confusion(
         self, class_names: Sequence[str] | None = None, *, normalize: bool = False, ax: "Axes | None" = None
@@ -120,7 +168,7 @@ class _ConfusionMetric(CountingMetric):
         """
         from lightning_utils.metrics.plot import draw_confusion
 
-        return draw_confusion(self.confusion_matrix.cpu().numpy(), class_names, normalize, ax)
+        return draw_confusion(self._matrix().cpu().numpy(), class_names, normalize, ax)
 
 
 class ConfusionPrecision(_ConfusionMetric):
@@ -131,6 +179,8 @@ class ConfusionPrecision(_ConfusionMetric):
     >>> ConfusionPrecision(3, classes=[0])(torch.tensor([0, 0, 2]), torch.tensor([0, 1, 2]))
     tensor(0.5000)
     """
+
+    _pooled_over = 0
 
     def compute(self) -> Tensor:
         return self._if_labels_valid(_pooled(self._counts, self.classes)[0])
@@ -148,6 +198,8 @@ class ConfusionRecall(_ConfusionMetric):
     >>> ConfusionRecall(3, classes=[0])(torch.tensor([0, 0, 2]), torch.tensor([0, 1, 2]))
     tensor(1.)
     """
+
+    _pooled_over = 1
 
     def compute(self) -> Tensor:
         return self._if_labels_valid(_pooled(self._counts, self.classes)[1])

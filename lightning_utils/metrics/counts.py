@@ -140,6 +140,9 @@ class CountingMetric(Metric):
         if counts.is_cpu:
             np.add.at(counts.numpy().reshape(-1), cells.numpy(), 1)
             return
+        if counts.is_cuda:
+            counts.view(-1).scatter_add_(0, cells, torch.ones_like(cells) if kept is None else kept.long())
+            return
         # Apple's GPU may scatter in 32 bits, which is enough for a batch but not for the total.
         ones = torch.ones_like(cells, dtype=torch.int32) if kept is None else kept.int()
         counts.add_(counts.new_zeros(counts.numel(), dtype=torch.int32).scatter_add_(0, cells, ones).view_as(counts))
@@ -159,11 +162,14 @@ class CountingMetric(Metric):
         Inside `forward` the host must not wait for the device, so there a bad label makes the result NaN.
         """
         if self._is_in_forward and result.is_floating_point():
-            minus_low, high = self.label_bounds.amax(0)
-            return result.masked_fill((minus_low > 0) | (high >= self.num_classes), torch.nan)
+            return self._nan_unless_labels_valid(result)
         for name, (minus_low, high) in zip(self._label_arguments, self.label_bounds.tolist(), strict=True):
             _verify_labels(-minus_low, high, name, self.num_classes)
         return result
+
+    def _nan_unless_labels_valid(self, result: Tensor) -> Tensor:
+        minus_low, high = self.label_bounds.amax(0)
+        return result.masked_fill((minus_low > 0) | (high >= self.num_classes), torch.nan)
 
     @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> Any:

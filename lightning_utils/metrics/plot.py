@@ -12,6 +12,7 @@ from matplotlib.colors import PowerNorm
 from lightning_utils._common.errors import UsageError
 
 _MOST_NAMES = 250
+_MOST_CELLS = 1000  # along a side; beyond that, a cell sums those of neighbouring classes
 _MOST_ANNOTATED = 20
 
 
@@ -27,11 +28,14 @@ def draw_confusion(
     if ax is None:
         side = max(5.0, 0.42 * min(count, _MOST_ANNOTATED) + 1.5, 0.115 * len(shown) + 2)
         _, ax = plt.subplots(figsize=(side + 1, side), layout="compressed")
-    values = matrix / np.maximum(matrix.sum(1, keepdims=True), 1) if normalize else matrix
+    starts = np.arange(0, count, step := math.ceil(count / _MOST_CELLS))
+    values = np.stack([np.add.reduceat(matrix[start : start + step].sum(0), starts) for start in starts])
+    values = values / np.maximum(values.sum(1, keepdims=True), 1) if normalize else values
 
     # The square root keeps rare confusions visible beside a strong diagonal.
     norm = PowerNorm(0.5, vmin=0, vmax=1 if normalize else max(values.max(), 1))
-    image = ax.imshow(values, cmap="Blues", norm=norm, interpolation="nearest")
+    end = len(starts) * step - 0.5
+    image = ax.imshow(values, cmap="Blues", norm=norm, interpolation="nearest", extent=(-0.5, end, end, -0.5))
     label = "fraction of the row" if normalize else "samples"
     ax.figure.colorbar(image, ax=ax, label=label, shrink=0.8, aspect=max(20, len(shown) / 3), pad=0.02)
     as_text: dict[str, Any] = {"fontsize": 9 if count <= _MOST_ANNOTATED else 7, "parse_math": False, "usetex": False}

@@ -48,6 +48,11 @@ def normalizes(model: nn.Module) -> bool:
     return any(type(module).__name__ == NormalizeByChannelMeanStd.__name__ for module in model.modules())
 
 
+def seems_to_normalize(model: nn.Module) -> bool:
+    """The same, or whether it has a `Normalize` of torchvision or of another library."""
+    return any("Normaliz" in type(x).__name__ and hasattr(x, "mean") and hasattr(x, "std") for x in model.modules())
+
+
 def share_beyond_pixels(images: Tensor) -> Tensor:
     """The share of the values that lie so far outside [0, 1] that little noise does, and much of a normalized image."""
     return ((images < -0.4) | (images > 1.4)).float().mean()

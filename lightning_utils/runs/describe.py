@@ -1,4 +1,4 @@
-"""The callback that describes a run. Our classifier, TemplateCheckpoint and the command each bring one along."""
+"""The callback that describes a run. Our classifier, DataModules, TemplateCheckpoint and command each bring one."""
 
 import os
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from lightning_utils._lightning.modules import logs_hyperparameters
 from lightning_utils._lightning.names import check_lightning, wrapped
 from lightning_utils.binary.training.record import KEY as BINARY
 from lightning_utils.binary.weights_file import WeightsFile
-from lightning_utils.checkpoints.description import KEY, Description, Preparation, preparation_in
+from lightning_utils.checkpoints.description import KEY, Description, Preparation, recall, remember
 from lightning_utils.checkpoints.state import by_plain_key
 from lightning_utils.runs.differences import check_same_experiment
 from lightning_utils.runs.settings import Settings, settings_of_optimizers, settings_of_run, stored_settings
@@ -34,16 +34,25 @@ class DescribeRun(Callback):
         self.on_open: list[Callable[[dict[str, Any]], None]] = []  # each gets a checkpoint before it is loaded
         self.settings: Settings | None = None
         self.stored: Settings = {}  # those of the checkpoint
-        self._data: Preparation | None = None
+        self.known = Description()  # of the weights that the stage begins with
+        self._present = Description()  # of those that the model has
         self._source: object = None
         self._wrappers: ExitStack | None = None
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the weights are from `ckpt_path`."""
+        return self._source is not None
+
+    @classmethod
+    def find(cls, trainer: Trainer) -> "DescribeRun | None":
+        return next((each for each in trainer.callbacks if isinstance(each, cls)), None)  # type: ignore[attr-defined]
 
     @classmethod
     def of(cls, trainer: Trainer) -> "DescribeRun":
         """The one of a Trainer whose stage is being set up. It joins the callbacks if it is not among them."""
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if (found := next((each for each in callbacks if isinstance(each, cls)), None)) is None:
-            callbacks.append(found := cls())
+        if (found := cls.find(trainer)) is None:
+            trainer.callbacks.append(found := cls())  # type: ignore[attr-defined]
         found.setup(trainer, trainer.lightning_module, str(trainer.state.fn and trainer.state.fn.value))
         return found
 
@@ -51,7 +60,10 @@ class DescribeRun(Callback):
         if self._wrappers is not None:
             return
         check_lightning(trainer, "progress")
-        self.stored, self._source, self._data = {}, None, Description.of(pl_module).data
+        own, kept = Description.of(pl_module), recall(pl_module)
+        inner = recall(pl_module.net) if own.is_classifier else Description()  # type: ignore[arg-type]
+        self._present = Description(data=own.data or kept.data, trained_on=kept.trained_on or inner.trained_on)
+        self.stored, self._source, self.known = {}, None, replace(self._present, data=inner.data or self._present.data)
         if stage == "fit":
             self.settings = settings_of_run(trainer, trainer.strategy.broadcast(chosen_seed())) | self.further
         self._wrappers = ExitStack()
@@ -61,6 +73,8 @@ class DescribeRun(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._wrappers is not None:
             self._wrappers.close()
+            if trainer.state.fn == "fit" or self.is_resumed:
+                remember(pl_module, self._present, dict(pl_module.named_parameters()))
         self._wrappers, self.on_open, self.is_restart = None, [], False
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -75,7 +89,8 @@ class DescribeRun(Callback):
                 return checkpoint
             description = Description.find(checkpoint, state := checkpoint.get("state_dict", {}))
             description.check_network(trainer.lightning_module, path)
-            self.stored, self._source, self._data = stored_settings(checkpoint, description), path, description.data
+            self.stored, self._source = stored_settings(checkpoint, description), path
+            self.known = self._present = description
             if trainer.state.fn == "fit":
                 self._compare()
             else:
@@ -100,9 +115,11 @@ class DescribeRun(Callback):
         self.settings |= settings_of_optimizers(trainer)
         self._compare()
         data = trainer.datamodule  # type: ignore[attr-defined]
-        self._data = preparation_in(data.state_dict()) if hasattr(type(data), "_settings") else None
+        is_ours = hasattr(type(data), "_description")
+        self._present = data._description() if is_ours else Description(trained_on=self.known.trained_on)
+        remember(pl_module, self._present)
         if Description.of(pl_module).is_classifier:
-            pl_module._preparation = self._data  # type: ignore[assignment]
+            pl_module._preparation = self._present.data  # type: ignore[assignment]
         hidden = tuple(
             f"{key}." for key, part in (("model", pl_module), ("data", data)) if not logs_hyperparameters(part)
         )
@@ -110,15 +127,18 @@ class DescribeRun(Callback):
             logger.log_hyperparams({key: value for key, value in self.settings.items() if not key.startswith(hidden)})
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = replace(Description.of(pl_module), data=self._data, settings=self.settings).stored()
+        data, trained_on = self._present.data, self._present.trained_on
+        checkpoint[KEY] = replace(
+            Description.of(pl_module), data=data, trained_on=trained_on, settings=self.settings
+        ).stored()
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" or self._data is None:
+        if trainer.state.fn == "fit" or self._present.data is None:
             return
         loaders: dict[Any, Any] = {"validate": trainer.val_dataloaders, "test": trainer.test_dataloaders}
         for loader in CombinedLoader(loaders.get(trainer.state.fn, trainer.predict_dataloaders)).flattened:
             if (served := served_by(loader)) is not None:
-                check_normalization(self._data, served.statistics)
+                check_normalization(self._present.data, served.statistics)
 
     on_validation_start = on_predict_start = on_test_start
 

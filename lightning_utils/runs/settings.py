@@ -82,7 +82,10 @@ def stored_settings(checkpoint: Mapping[str, Any], description: Description) -> 
     found |= {f"model.{name}": value for name, value in options.items() if isinstance(value, int | float)}
     for entry in checkpoint.values():
         if isinstance(entry, dict) and isinstance(entry.get("trained_on"), dict):
-            found["data"] = entry["trained_on"]["options"]
+            options = entry["trained_on"]["options"].items()  # where None now means another thing, it is not compared
+            found["data"] = {
+                name: x for name, x in options if x is not None or name not in ("exif", "background", "bits")
+            }
     if "seed" in checkpoint.get("restart", {}):
         found["seed"] = checkpoint["restart"]["seed"]
     group = (checkpoint.get("optimizer_states") or [{}])[0].get("param_groups", [{}])[0]

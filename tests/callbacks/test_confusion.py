@@ -41,6 +41,7 @@ def assert_right(scores, labels, mistakes):
 
 @pytest.mark.parametrize("ranks", [{}, TWO_RANKS], ids=["alone", "ddp"])
 @pytest.mark.parametrize("is_ours", [True, False])
+@pytest.mark.filterwarnings("ignore:.*are copies of")
 def test_the_report_agrees_with_scikit_learn(ranks, is_ours):
     net, images, labels = case()
     run = trainer(ConfusionReport(max_mistakes=5), **ranks)

@@ -1,14 +1,20 @@
+import gc
+import json
 import multiprocessing
 import os
 import pickle
 import signal
+import socket
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from torchvision.datasets import ImageFolder
 
 from lightning_utils import CIFAR10DataModule, ImageFolderDataModule
-from lightning_utils.data.sources import cache
+from lightning_utils.data import Contents, Facts, FileDataModule, Samples
+from lightning_utils.data.sources import cache, claims
 from tests.data import formats
 from tests.data.test_layouts import load
 from tests.helpers import assert_identical
@@ -23,7 +29,7 @@ def expected():
 
 
 def cache_file():
-    (path,) = cache.user_cache().glob("*.images")
+    (path,) = cache.user_cache().glob("*.npy")
     return path
 
 
@@ -35,13 +41,6 @@ def test_a_warm_cache_decodes_nothing(expected, capsys):
     assert "Decoding" not in capsys.readouterr().err
 
 
-def test_a_cache_that_0_1_left_is_named_and_left_alone(expected, caplog):
-    old = formats.write("d/.lightning_utils", {"cifar-10-0123456789abcdef.images": b"old"})
-    assert_identical(load("cifar10", "d"), expected)
-    assert ".lightning_utils holds a cache of lightning_utils 0.1" in caplog.text
-    assert [path.read_bytes() for path in old.iterdir()] == [b"old"]
-
-
 def test_changed_sources_are_noticed(expected):
     load("cifar10", "d")
     path = Path("d/test_batch.bin")
@@ -51,12 +50,18 @@ def test_changed_sources_are_noticed(expected):
 
 @pytest.mark.parametrize("always_verify", [0, 2**28])
 @pytest.mark.parametrize(
-    "damage", [lambda d: b"", lambda d: d[:-50], lambda d: b"??" + d[2:], lambda d: d.replace(b"[0, 1,", b"[1, 1,")]
+    ("suffix", "damage"),
+    [
+        *((suffix, damage) for suffix in (".npy", ".json") for damage in (lambda d: b"", lambda d: d[:-50])),
+        (".npy", lambda d: d[:500] + b"??" + d[502:]),
+        (".json", lambda d: d.replace(b"[0, 1,", b"[1, 1,")),
+    ],
 )
-def test_a_damaged_cache_is_rebuilt(expected, damage, always_verify, monkeypatch):
+def test_a_damaged_cache_is_rebuilt(expected, suffix, damage, always_verify, monkeypatch):
     monkeypatch.setattr(cache, "ALWAYS_VERIFY_BYTES", always_verify)
     load("cifar10", "d")
-    cache_file().write_bytes(damage(cache_file().read_bytes()))
+    path = cache_file().with_suffix(suffix)
+    path.write_bytes(damage(path.read_bytes()))
     assert_identical(load("cifar10", "d"), expected)
 
 
@@ -99,3 +104,52 @@ def test_a_kill_costs_only_the_cache(expected):
 def test_workers_are_sent_the_path_not_the_pixels(expected):
     dataset = CIFAR10DataModule("d").dataset_train
     assert len(pickle.dumps(dataset)) < dataset.store.images.nbytes / 20
+
+
+def test_it_is_a_plain_array_with_a_description(expected):
+    data = CIFAR10DataModule("d", val_split=0, augment=False)
+    assert_identical(data.dataset_train[7][0], torch.tensor(np.load(cache_file())[7]) / 255)
+    assert json.loads(cache_file().with_suffix(".json").read_text())["content"]["version"] == cache.VERSION
+
+
+def test_a_users_labels_are_asked_for_at_each_start_and_only_pixels_are_kept(capsys):
+    class Mine(FileDataModule):
+        facts = Facts("pets", channels=3, image_size=4)
+
+        def read_files(self, files):
+            return Contents(train=Samples(files.names, [table[name.split("/")[0]] for name in files.names]))
+
+    formats.write("pets", formats.class_folders(1))
+    for labels in ([0, 1, 2, 3], [3, 0, 1, 2]):
+        table = dict(zip(["Dog", "ant", "cat", "train"], labels, strict=True))
+        assert Mine(".", val_split=0).dataset_train.targets.tolist() == labels
+    assert capsys.readouterr().err.count(" 0/4 ") == 1
+
+
+def grown(count):
+    """A DataModule of a folder that has grown."""
+    return ImageFolderDataModule(formats.write("pets", formats.class_folders(count)), image_size=4).dataset_train
+
+
+def editions():
+    gc.collect()
+    return len(list(cache.user_cache().glob("*.npy")))
+
+
+def test_a_stale_cache_stays_for_as_long_as_a_job_uses_it():
+    running = grown(5)
+    child = in_child(lambda: grown(6))
+    assert (child.join(240) or child.exitcode, editions()) == (0, 2)
+    grown(7)  # the child has ended without a word, as a killed job does
+    assert editions() == 2
+    assert_identical(pickle.loads(pickle.dumps(running))[0][0], running[0][0])
+    del running
+    assert (editions(), len(grown(8)), editions()) == (2, 23, 1)
+
+
+def test_the_claim_of_another_machine_holds_without_a_lock(monkeypatch):
+    child = in_child(lambda: (monkeypatch.setattr(socket, "gethostname", lambda: "other"), [grown(5), os._exit(0)]))
+    child.join(240)
+    assert (len(grown(6)), editions()) == (17, 2)
+    monkeypatch.setattr(claims, "LONGEST_JOB", -1)
+    assert (len(grown(7)), editions()) == (20, 1)

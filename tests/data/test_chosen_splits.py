@@ -49,6 +49,7 @@ def test_folds_keep_objects_whole_and_share_one_test_split():
     assert all(test == objects[0][2] for _, _, test in objects)
 
 
+@pytest.mark.filterwarnings("ignore:.*are copies of")
 def test_indices_are_served_exactly_and_the_rest_is_cut_around_them():
     assert rows(tensors(train_indices=[50, 3, 35], val_indices=range(4, 7), test_indices=torch.tensor([60]))) == [
         [50, 3, 35],
@@ -128,8 +129,9 @@ def test_a_validation_folder_and_the_paths_of_its_images():
             assert path.split(os.sep)[-3:-1] == [split, data.class_names[label]]
             assert_identical(image, prepare(Image.open(path)) / 255)
     assert tensors().dataset_train.paths is None
-    with pytest.warns(UserWarning, match='8 of the files .* `val_split="folder"`'):
-        lu.ImageFolderDataModule("data", image_size=8).setup()
+    assert lu.ImageFolderDataModule("data", image_size=8).dataset_val.paths == data.dataset_val.paths
+    with pytest.warns(UserWarning, match="8 of the files .* taken from the training set"):
+        assert len(lu.ImageFolderDataModule("data", image_size=8, val_split=0.5).dataset_val) == 12
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -148,8 +150,10 @@ def test_an_edit_of_the_labels_takes_effect(workers):
     with pytest.raises(ValueError, match="has 4, but the labels are 0 to 3"):
         data.train_dataloader()
     data.seed = 1
-    with pytest.warns(UserWarning, match="your edit of its `targets` is gone"):
+    with pytest.raises(ValueError, match="your edit of its `targets` is gone"):
         data.train_dataloader()
+    data.dataset_train.targets[:] = 1
+    assert everything(data.train_dataloader())[1].eq(1).all()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import hashlib
+import os
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -86,3 +87,15 @@ def test_a_read_only_folder_downloads_to_the_users_cache(mirrored):
         data, requests = mirrored("good")
         assert data.num_samples == 180
     assert (len(requests), list(Path("d").iterdir())) == (4, [])
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_what_is_written_follows_the_umask(mirrored, user_cache, umask):
+    before = os.umask(umask)
+    try:
+        (data := mirrored("good")[0]).setup()
+    finally:
+        os.umask(before)
+    files = [*Path("d").iterdir(), *user_cache.iterdir()]
+    assert {".gz", ".npy", ".json", ".user"} <= {path.suffix for path in files}
+    assert ({path.stat().st_mode & 0o777 for path in files}, data.num_samples) == ({0o666 & ~umask}, 180)

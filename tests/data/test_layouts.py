@@ -251,11 +251,13 @@ def test_the_other_svhn_format():
 folder_module = partial(lu.ImageFolderDataModule, image_size=16, val_split=0, shuffle=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*transparent pixels")
 def test_own_folders_equal_image_folder():
     files = {**formats.class_folders(5), "ant/deep/a.PNG": formats.encode(formats.noise(1, 30, 17, 4)[0])}
     write("clean", {**under("train", files), **under("test", formats.class_folders(2))})
-    data = folder_module(write("d", with_strays({**under("train", files), **under("test", formats.class_folders(2))})))
+    data = folder_module(
+        write("d", with_strays({**under("train", files), **under("test", formats.class_folders(2))})),
+        background="ignore",
+    )
     transform = transforms.Compose([transforms.Resize(16), transforms.CenterCrop(16), transforms.ToTensor()])
     for loader, split in ((data.test_dataloader(), "test"), (data.train_dataloader(), "train")):
         theirs = datasets.ImageFolder(f"clean/{split}", transform)

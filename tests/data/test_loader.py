@@ -1,7 +1,9 @@
 """The loaders under a real Trainer."""
 
 import multiprocessing
+import pickle
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,12 +11,14 @@ import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities import move_data_to_device
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torchvision import transforms
 from torchvision.transforms import v2
 
 from lightning_utils import CIFAR10DataModule, DigitsDataModule, ImageClassifier, TemplateCheckpoint, TensorDataModule
+from lightning_utils.data.loading.loader import Loaders
 from lightning_utils.models import ConvNet
 from tests.data import formats
 from tests.data.test_contract import everything
@@ -170,6 +174,56 @@ def test_each_sample_counts_once_on_two_ranks(count, batch_size):
     assert result["test_top5"] == pytest.approx((scores.topk(5).indices == labels[:, None]).sum().item() / count)
 
 
+class Beside(Recorder):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch["short"], batch_idx)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [None, TemplateCheckpoint, ModelCheckpoint])
+def test_a_cycled_loader_draws_anew_and_resumes(cifar, kind, workers):
+    def fit(*callbacks, **options):
+        seed_everything(1, verbose=False)
+        loaders = {
+            "short": cifar(train_size=12, num_workers=workers).train_dataloader(),
+            "long": cifar(train_size=42).train_dataloader(),
+        }
+        trainer(*callbacks, max_epochs=2).fit(model := Beside(), loaders, **options)
+        return model.seen
+
+    savers = {None: [], TemplateCheckpoint: [TemplateCheckpoint("step=%.ckpt", every_n_train_steps=1)]}
+    whole = fit(*savers.get(kind, [ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)]))
+    assert len({images.numpy().tobytes() for images, _ in whole}) == len(whole) == 14
+    for step in (2, 3, 4, 12) if kind else ():
+        again = [TemplateCheckpoint(f"{step}/%.pt")] if kind is TemplateCheckpoint else []
+        assert_identical(fit(*again, ckpt_path=f"step={step}.ckpt"), whole[step:])
+
+
+@pytest.mark.parametrize("return_index", [False, True])
+def test_a_batch_of_views_stays_one_when_it_is_rebuilt(cifar, return_index):
+    batch = next(iter(cifar(eval_crops=2, return_index=return_index).test_dataloader()))
+    for rebuilt in (
+        torch.distributed.utils._recursive_to(batch, torch.device("cpu"), False)[0],
+        type(batch)(*batch) if hasattr(batch, "_fields") else tuple(batch),  # as torch 2.9 and pinning do it
+        move_data_to_device(batch, "cpu"),
+        pickle.loads(pickle.dumps(batch)),
+    ):
+        assert type(rebuilt) is type(batch)
+        assert_identical(list(rebuilt), list(batch))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_batches_from_the_cpu_are_pinned_for_a_gpu(cifar, device):
+    run = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device(device)), world_size=1)
+    loaders, split = Loaders(4, 0, "cpu", False, run), cifar().dataset_train
+    made = (
+        loaders.train(split, shuffle=True, drop_last=False, seed=0),
+        loaders.evaluation(split),
+        loaders.prediction(split),
+    )
+    assert [loader.pin_memory for loader in made] == [device == "cuda"] * 3
+
+
 def test_overfit_batches_repeats_the_same_batches(cifar):
     batches = seen(cifar(), overfit_batches=2)
     assert_identical(batches[:2], batches[4:])
@@ -227,7 +281,6 @@ def test_transforms_replace_the_augmentation(cifar, transform):
     assert_identical(torch.get_rng_state(), state)
 
 
-@pytest.mark.filterwarnings("ignore:The train images range")
 def test_nothing_is_normalized_twice_in_silence(cifar):
     normalizing = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)])
     with pytest.raises(ValueError, match="twice"):
@@ -238,8 +291,10 @@ def test_nothing_is_normalized_twice_in_silence(cifar):
         assigned.train_dataloader()
     with pytest.raises(ValueError, match="`val_transforms` does not"):
         cifar(train_transforms=normalizing).val_dataloader()
-    with pytest.warns(UserWarning, match="twice"):
-        next(iter(cifar(normalize=True, val_transforms=lambda image: normalizing(image)).val_dataloader()))
+    with pytest.raises(ValueError, match="twice"):
+        cifar(normalize=True, val_transforms=lambda image: normalizing(image)).val_dataloader()
+    with pytest.raises(ValueError, match="twice"):
+        trainer().test(Stranger(nn.Sequential(v2.Normalize([0.5], [0.5]), small_net())), cifar(normalize=True))
     model = ImageClassifier(ConvNet(width=2), 10, mean=[0.5] * 3, std=[0.25] * 3)
     for data in (cifar(normalize=True), cifar(test_transforms=normalizing)):
         with pytest.raises(ValueError, match="twice"):

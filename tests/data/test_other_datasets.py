@@ -3,6 +3,7 @@
 import io
 import shutil
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,6 +82,7 @@ def test_torchvisions_mnist_is_ours(samples, cache):
         theirs.train_dataloader()
 
 
+@pytest.mark.filterwarnings("ignore:.*are copies of")
 def test_a_test_set_that_lacks_a_class_is_matched_by_name():
     files = formats.class_folders(3)
     train = datasets.ImageFolder(formats.write("train", files))
@@ -99,12 +101,37 @@ class Jittered(list):
 
 
 @pytest.mark.parametrize("transform", [v2.RandomHorizontalFlip(0.001), v2.RandomCrop(8), None])
-def test_a_random_transform_that_would_be_frozen_is_pointed_out(transform):
+def test_a_random_transform_that_would_be_frozen_is_refused(transform):
     folder = datasets.ImageFolder(formats.write("data", formats.class_folders(3)), transform)
     dataset, state = folder if transform else Jittered(zip(IMAGES, LABELS, strict=True)), torch.get_rng_state()
-    with pytest.warns(UserWarning, match="frozen draw.*`augment`"):
+    with pytest.raises(ValueError, match="frozen draw.*`augment`"):
         DatasetDataModule(dataset, image_size=8).prepare_data()
     assert_identical(torch.get_rng_state(), state)
+    assert DatasetDataModule([dataset[i] for i in range(len(dataset))], image_size=8).num_samples
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (["ant", "bee", "cow"], ["ant", "cow"]),
+        (["cow", "ant"], ["ant", "cow"]),
+        (["insect", "mammal"], ["insect", "mammal"]),
+        (["cow", "pig"], None),
+        (["insect", "fish", "mammal"], None),
+    ],
+)
+def test_given_names_are_matched_with_the_datasets_own(given, expected):
+    files = {f"{name}/0.png": formats.encode(image) for name, image in zip(("ant", "cow"), IMAGES, strict=False)}
+    data = DatasetDataModule(test=datasets.ImageFolder(formats.write("test", files)), class_names=given)
+    with nullcontext() if expected else pytest.raises(ValueError, match="`class_names` must"):
+        assert [data.class_names[label] for label in data.dataset_test.targets] == expected
+
+
+def test_floats_and_further_channels_are_resized_as_torchvision_does():
+    for images in (torch.rand(20, 3, 9, 14), torch.randint(256, (20, 4, 9, 14), dtype=torch.uint8)):
+        data = DatasetDataModule(test=TensorDataset(images, torch.arange(20) % 2), image_size=6)
+        expected = v2.CenterCrop(6)(v2.Resize(6)(TO_FLOATS(images)))
+        torch.testing.assert_close(everything(data.test_dataloader())[0], expected.as_subclass(torch.Tensor))
 
 
 PAIRS = list(zip(IMAGES, LABELS, strict=True))

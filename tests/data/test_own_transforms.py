@@ -1,7 +1,6 @@
 """A user's `augment` as a whole: what has no batch form, their own classes, mixed labels, and mistakes."""
 
 import pickle
-import re
 import warnings
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from lightning_utils import ImageClassifier, TensorDataModule, UsageWarning
+from lightning_utils import ImageClassifier, TensorDataModule
 from lightning_utils.attacks import FGSM, PGD
 from lightning_utils.cli import main
 from lightning_utils.data import BatchTransform, Cutout
@@ -25,6 +24,7 @@ from tests.helpers import assert_identical, sgd, small_net, snapshot, trainer
 
 PHOTOS, LABELS = photos(24, 12, 16), torch.arange(24) % 4
 NORMALIZE = v2.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])
+pytestmark = pytest.mark.filterwarnings("ignore:.*are copies of")  # the test images are the training images
 
 
 def data(augment, **options):
@@ -38,7 +38,7 @@ def served(augment, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         images, labels = everything(data(augment, **options).train_dataloader())
-    return images, labels, [str(each.message) for each in caught]
+    return images, labels, [str(each.message) for each in caught if "are copies of" not in str(each.message)]
 
 
 class Inverted(v2.RandomHorizontalFlip):
@@ -171,23 +171,88 @@ def test_a_normalize_in_augment_holds_for_every_split():
 UNSCALED = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32)])
 
 
+def standardized(image):
+    return (image - image.mean()) / (image.std() + 1e-6)
+
+
+def normalizing(mean):
+    return v1.Compose([v1.ToTensor(), v1.Normalize([mean], [0.25])])
+
+
 @pytest.mark.parametrize(
-    ("options", "notice"),
+    ("options", "message"),
     [
-        ({"train_transforms": UNSCALED}, r"train images range from .* to 2\d\d, but the test"),
-        ({"test_transforms": UNSCALED}, r"but the test images from .* to 2\d\d"),
-        ({"augment": UNSCALED}, r"train images range from .* to 2\d\d"),
-        ({"augment": [lambda image: 2 * image - 1]}, "train images range from -0"),
-        ({"augment": [lambda image: image / 255]}, "scaled twice"),
-        ({"test_images": PHOTOS / 255 / 255}, "but the test images from"),
-        ({"augment": [v2.Resize(6)]}, r"\(3, 6, 8\), but the test images stay \(3, 12, 16\)"),
+        ({"train_transforms": UNSCALED}, "`test_transforms` does not"),
+        ({"test_transforms": lambda image: UNSCALED(image)}, "test images range from 0 to 255"),
+        ({"train_transforms": normalizing(0.5), "test_transforms": normalizing(0.4)}, "the same mean and std"),
+        ({"augment": [lambda image: 2 * image - 1]}, "train images range from -1 to 1"),
+        ({"augment": [lambda image: image - 0.5]}, "train images range from -0.5"),
+        ({"augment": [lambda image: image / 255]}, "train images range from 0 to 0.00392"),
+        ({"augment": [standardized]}, "train images range from -0.4"),
+        ({"augment": [lambda image: NORMALIZE(image), NORMALIZE]}, "train images range from -2"),
+        ({"augment": [NORMALIZE, v2.RandomAutocontrast(1)]}, "train images range"),
+        ({"augment": [v2.RandomApply([NORMALIZE])]}, "inside a RandomApply"),
+        ({"test_transforms": v2.Compose([v1.ToTensor(), NORMALIZE, NORMALIZE])}, "normalize twice"),
+        ({"test_images": PHOTOS / 255 / 255}, "but the test images only"),
+        ({"augment": [v2.Grayscale()]}, r"size \(1, 12, 16\), but the test"),
+        ({"augment": [lambda image: image[:, ::2]]}, r"size \(3, 6, 16\), but the test"),
+        ({"augment": [v2.Pad(2, padding_mode="reflect")]}, r"size \(3, 16, 20\), but the test"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Not all of")
-def test_splits_that_differ_in_range_or_size_are_pointed_out(options, notice):
-    with pytest.warns(UsageWarning) as seen:
+def test_splits_that_would_differ_in_range_or_size_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
         data(**{"augment": False, **options}).test_dataloader()
-    assert any(re.search(notice, str(each.message)) for each in seen)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"augment": [v2.GaussianNoise(sigma=1, clip=False), v2.RandomErasing(1, value="random")]},
+        {"augment": [v2.RandomInvert(0.9), v2.ColorJitter(0.9, 0.9), Cutout(12), v2.MixUp(), NORMALIZE]},
+        {"augment": [lambda image: image * torch.rand(()) ** 8]},
+        {"augment": [standardized], "test_transforms": v1.Compose([v1.ToTensor(), standardized])},
+        {"augment": [v2.RandomResizedCrop(8)], "test_transforms": v2.Resize(10)},
+        {"train_transforms": v2.RandomCrop(8)},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Not all of")
+def test_strong_augmentation_and_evaluation_of_ones_own_are_let_through(options):
+    module = data(**{"augment": False, **options})
+    assert [len(everything(loader)[0]) for loader in (module.train_dataloader(), module.test_dataloader())] == [24, 24]
+
+
+@pytest.mark.parametrize(
+    ("augment", "evaluation"),
+    [
+        (UNSCALED, None),
+        ([v2.PILToTensor(), v2.ToDtype(torch.float32), v2.Normalize([120.0] * 3, [70.0] * 3)], None),
+        ([v2.Resize(24)], None),
+        ([v2.Resize((24, 24), v2.InterpolationMode.NEAREST_EXACT), NORMALIZE], None),
+        ([v2.CenterCrop(8), v2.Pad(1)], [v2.CenterCrop(10)]),
+        ([v2.Pad(2)], None),
+        ([v2.RandomCrop(8, 2, padding_mode="reflect")], [v2.CenterCrop(8)]),
+        ([v2.Resize(24), v2.RandomCrop(20)], [v2.Resize(24), v2.CenterCrop(20)]),
+        ([v1.RandomResizedCrop(24), v2.RandomHorizontalFlip()], [v2.Resize(24), v2.CenterCrop(24)]),
+    ],
+)
+def test_evaluation_gets_the_size_and_range_of_training(augment, evaluation):
+    steps = evaluation or getattr(augment, "transforms", augment)
+    is_in_levels = any(isinstance(each, v2.ToDtype) for each in steps)
+    expected = v2.Compose(steps)(PHOTOS if is_in_levels else PHOTOS / 255).as_subclass(torch.Tensor)
+    module, model = data(augment), ImageClassifier(small_net(), 4)
+    torch.testing.assert_close(everything(module.test_dataloader())[0], expected, atol=0.02, rtol=0)
+    assert everything(module.train_dataloader())[0].shape == expected.shape
+    assert everything(data(augment, eval_crops=5).test_dataloader())[0].shape == (24, 5, *expected.shape[1:])
+    trainer(max_steps=1).fit(model, module)
+    assert_identical(model.prepare(v1.functional.to_pil_image(PHOTOS[0])), module.dataset_test[0][0])
+
+
+@pytest.mark.filterwarnings("ignore:The network was trained on")
+def test_a_network_is_scored_at_its_size_without_its_augmentation():
+    model = ImageClassifier(small_net(), 4)
+    trainer(max_steps=1).fit(model, trained := data([v2.RandomResizedCrop(20)]))
+    assert trainer().test(model, data(False), verbose=False) == trainer().test(model, trained, verbose=False)
 
 
 @pytest.mark.parametrize("attack", [None, FGSM(0.03), PGD(0.03, 0.015, 2, random_start=False)], ids=str)

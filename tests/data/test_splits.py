@@ -60,6 +60,7 @@ def test_a_request_that_cannot_be_met(call, message):
         call()
 
 
+@pytest.mark.filterwarnings("ignore:.*are copies of")
 def test_validation_keeps_the_proportions_or_grows_to_its_size():
     labels = np.repeat([0, 1], [900, 100])
 
@@ -90,6 +91,7 @@ def test_a_changed_option_takes_effect():
     assert data.class_counts().tolist() == DigitsDataModule(classes=[0, 1]).class_counts().tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*are copies of")
 def test_arrays_in_every_usual_form():
     pixels, labels = formats.noise(20, 3, 6, 7), np.arange(20) % 2
 

@@ -23,7 +23,6 @@ from tests.data.test_contract import everything
 from tests.data.transform_cases import EVERY_TRANSFORM, IN_BOTH_VERSIONS, photos
 from tests.helpers import assert_identical
 
-pytestmark = pytest.mark.filterwarnings("ignore:`augment` makes")
 AS_BYTES, AS_FLOATS = [v2.ToImage()], [v2.ToDtype(torch.float32, scale=True)]
 FLOATS_ONLY = ("erasing, colour", "erasing, noise", "normalize", "noise")
 WITHOUT_PARAMETERS = ("apply", "choice", "mixup", "CutMix", "mixing, sometimes")

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,7 +81,7 @@ def export_onnx(
     if not _pack_weights(file.graph):
         warn("The model has no binary or ternary weights, so the file is an ordinary one.")
     described = {
-        KEY: description.stored(),
+        KEY: replace(description, trained_on=None).stored(),
         **(metadata or {}),
         **({} if class_names is None else {"class_names": [str(x) for x in class_names]}),
     }

@@ -1,51 +1,88 @@
-"""Notice when a network would be trained on one kind of images and scored on another."""
+"""Refuse to train a network on one kind of images and score it on another."""
 
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_utils._common.errors import UsageError
 from lightning_utils.data.loading.dataset import ImageSplit, sample_batch
-from lightning_utils.data.pixels import NOISY_UNIT_RANGE
+from lightning_utils.data.pixels import NOISY_UNIT_RANGE, white
+from lightning_utils.data.transforms.pipeline import Pipeline
 
-_SAMPLES = 32  # images of each split
-_MOST_NOISE = 0.12  # the largest share of pixels that RandomErasing's noise puts outside NOISY_UNIT_RANGE
-_LARGEST_RATIO = 8  # between the widths of two ranges that count as alike
+_DRAWS = 15  # of each probe
 
 
-def disagreements(splits: Mapping[str, ImageSplit], *, compare_shapes: bool) -> Iterator[str]:
-    """How a few images of each split, as they are served, differ from those of the first."""
-    (first, reference), *others = ((name, sample_batch(split, _SAMPLES)[0]) for name, split in splits.items())
-    low, high = _range(splits[first], reference)
-    if 0 < high - low < 2 / 255:
-        yield f"The {first} images range only from {low:.3g} to {high:.3g}, and are black. Were they scaled twice?"
-    for name, images in others:
-        other_low, other_high = _range(splits[name], images)
-        narrow, wide = sorted([high - low, other_high - other_low])
-        if _is_unit(low, high) != _is_unit(other_low, other_high) or wide > _LARGEST_RATIO * narrow > 0:
-            yield (
-                f"The {first} images range from {low:.3g} to {high:.3g}, but the {name} images from {other_low:.3g} to "
-                f"{other_high:.3g}, so that scores would mean nothing. Scale and normalize all splits alike."
+@dataclass(frozen=True)
+class _Probe:
+    shape: tuple[int, ...]
+    levels: Tensor  # what black and white become in each channel, before the normalization that we know of
+    is_faint: bool  # as after a second division by 255
+
+    @property
+    def is_in_unit_range(self) -> bool:
+        return not self.is_faint and bool(self.levels.clamp(*NOISY_UNIT_RANGE).equal(self.levels))
+
+    @property
+    def range(self) -> str:
+        return f"range from {self.levels[0].min():.3g} to {self.levels[1].max():.3g}"
+
+
+def check_range(name: str, split: ImageSplit) -> None:
+    """Refuse a transform that leaves [0, 1] where our own normalization comes after it."""
+    if split.normalizes and _has_users_code(split) and not (probe := _probed(split)).is_in_unit_range:
+        raise UsageError(
+            f"The transforms make the {name} images {probe.range}, so they would be normalized twice. Leave them "
+            "in [0, 1], or drop `normalize=True` or the Normalize in `augment`."
+        )
+
+
+def check_agreement(train: ImageSplit, name: str, other: ImageSplit, dims: tuple[int, ...]) -> None:
+    """Refuse a split whose transforms give another range than training's, or another size unasked."""
+    if train.statistics and other.statistics:
+        ours, theirs = (np.broadcast_arrays(*each.statistics or ()) for each in (train, other))
+        if not np.allclose(ours, theirs, rtol=0.01, atol=0.01):
+            raise UsageError(
+                f"The train images are normalized by {np.round(ours, 4).tolist()}, but the {name} images by "
+                f"{np.round(theirs, 4).tolist()}. Give them the same mean and std."
             )
-            return
-        if compare_shapes and images.shape[-3:] != reference.shape[-3:]:
-            yield (
-                f"`augment` makes the {first} images {tuple(reference.shape[-3:])}, but the {name} images stay "
-                f"{tuple(images.shape[-3:])}. If that is not meant, set `image_size`, or `{name}_transforms`."
-            )
-            return
+    if not (_has_users_code(train) or _has_users_code(other)):
+        return
+    one, two = _probed(train), _probed(other)
+    is_resized = other.transform is not None and two.shape[1:] != dims[1:]  # as the user has asked
+    if one.shape[0] != two.shape[0] or (one.shape != two.shape and train.transform is None and not is_resized):
+        raise UsageError(
+            f"The transforms give the train images the size {one.shape}, but the {name} images {two.shape}. Do the "
+            "same to those in `val_transforms` and `test_transforms`, or use an option such as `image_size` for all."
+        )
+    are_alike = (one.levels - two.levels).abs().max() <= (one.levels[1] - one.levels[0]).abs().max() / 4
+    if not (are_alike or (one.is_in_unit_range and two.is_in_unit_range)):
+        raise UsageError(
+            f"The transforms make the train images {one.range}, but the {name} images {two.range}, so that scores "
+            "would mean nothing. Scale all splits alike: a Normalize in `augment` does that."
+        )
 
 
-def _range(split: ImageSplit, images: Tensor) -> tuple[float, float]:
-    """The range of the images before any normalization that we know of, without the outliers that noise adds."""
-    if split.statistics is not None:
-        mean, std = (torch.as_tensor(values).view(-1, 1, 1) for values in split.statistics)
-        images = images * std + mean
-    is_scaled = images.max() > _LARGEST_RATIO  # beyond any noise, however few pixels are bright
-    outside = ((images < NOISY_UNIT_RANGE[0]) | (images > NOISY_UNIT_RANGE[1])).float().mean()
-    low, high = (images if is_scaled or outside > _MOST_NOISE else images.clamp(0, 1)).aminmax()
-    return low.item(), high.item()
+def _has_users_code(split: ImageSplit) -> bool:
+    return split.transform is not None or isinstance(split.augmentation, Pipeline)
 
 
-def _is_unit(low: float, high: float) -> bool:
-    return NOISY_UNIT_RANGE[0] <= low and high <= NOISY_UNIT_RANGE[1]
+def _probed(split: ImageSplit) -> _Probe:
+    """Serve a black and a white image, which show what the transforms do whatever the data is.
+
+    The median leaves out noise, padding and erased boxes. Stripes are for transforms that stretch an image's range.
+    """
+    kept = split.store.images
+    is_white = torch.arange(2, device="cpu").view(2, 1, 1, 1) != (
+        torch.arange(kept.shape[2], device="cpu")[:, None] % 8 == 2
+    )
+    store = replace(split.store, pixels=(is_white.to(kept.dtype) * white(kept)).expand(2, *kept.shape[1:]).contiguous())
+    levels, labels = [], torch.zeros(_DRAWS, dtype=torch.long, device="cpu")
+    for row in range(2):
+        images = sample_batch(replace(split, store=store, rows=np.full(_DRAWS, row), labels=labels, crops=1), _DRAWS)[0]
+        if split.statistics is not None:
+            mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in split.statistics)
+            images = images * std + mean
+        levels.append(images.transpose(0, 1).flatten(1).nan_to_num().median(1).values)
+    return _Probe(tuple(images.shape[1:]), torch.stack(levels), bool(0 < images.abs().max() < 2 / 255))

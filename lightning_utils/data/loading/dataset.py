@@ -13,14 +13,13 @@ from torchvision.transforms import functional
 
 from lightning_utils._common.batches import CropBatch
 from lightning_utils._common.devices import to_device
-from lightning_utils._common.errors import UsageError, WrongTypeError, warn
-from lightning_utils.data.pixels import NOISY_UNIT_RANGE, Statistics, normalize_, to_bytes, to_float
+from lightning_utils._common.errors import UsageError, WrongTypeError
+from lightning_utils.data.pixels import Statistics, normalize_, to_bytes, to_float
 from lightning_utils.data.sources.store import Store
-from lightning_utils.data.transforms.inspection import find_normalization
 from lightning_utils.data.transforms.per_image import borrowed_generators, seed_generators
 from lightning_utils.data.transforms.pipeline import Pipeline
 from lightning_utils.data.transforms.usual import DRAWS, UsualAugmentation
-from lightning_utils.data.transforms.views import evaluation_crops
+from lightning_utils.data.transforms.views import Sizing, views_of
 
 NO_SAMPLE = -1  # an index that holds a place in a batch and stands for no image
 
@@ -35,9 +34,9 @@ class ImageSplit(Dataset):
     _: KW_ONLY
     augmentation: Pipeline | UsualAugmentation | None = None
     transform: Callable | None = None  # for each image, in place of `augmentation`
-    normalization: Statistics | None = None  # applied last
-    normalized_by: Statistics | None = None  # what `augmentation` applies itself
-    crop_size: tuple[int, int] | None = None  # if the store keeps larger images than are served
+    statistics: Statistics | None = None  # the mean and std with which the images leave normalized
+    normalizes: bool = False  # whether it applies those last, as opposed to a transform
+    sizing: Sizing | None = None  # for images that no transform has given another size
     crops: int = 1
     return_index: bool = False
 
@@ -60,11 +59,6 @@ class ImageSplit(Dataset):
     def paths(self) -> list[str] | None:
         """The file of each image, or None if the images are not files of their own."""
         return self.store.index.paths(self.rows)
-
-    @property
-    def statistics(self) -> Statistics | None:
-        """The mean and std with which the images leave normalized, whoever applies them."""
-        return self.normalization or find_normalization(self.transform) or self.normalized_by
 
     @property
     def needs_cpu(self) -> bool:
@@ -97,47 +91,35 @@ class ImageSplit(Dataset):
 
     def _finished(self, images: Tensor) -> Tensor:
         """Crop, convert and normalize."""
-        size = self.crop_size if images.shape[2:] == self.store.images.shape[2:] else None
-        if self.crops > 1:
-            images = evaluation_crops(images, self.crops, size)
-        elif size is not None:
-            images = functional.center_crop(images, list(size)).contiguous()
-        images = to_float(images)
-        if self.normalization is None:
-            return images
-        low, high = NOISY_UNIT_RANGE
-        if self.transform is not None and images.numel() and (images.amin() < low or images.amax() > high):
-            warn(
-                "`normalize=True` expects images in [0, 1], but your transform leaves that range. "
-                "If it normalizes them itself, they are now normalized twice: pass `normalize=False`."
-            )
-        return normalize_(images, self.normalization)
+        sizing = self.sizing if images.shape[2:] == self.store.images.shape[2:] else None
+        images = to_float(views_of(images, sizing, self.crops))
+        return normalize_(images, self.statistics) if self.normalizes and self.statistics else images
 
 
 class BatchedSplit(ImageSplit):
     """The view of a split that our loaders use: a whole batch in one call, with repeatable augmentation.
 
-    The augmentation depends only on the run's seed, the epoch and the indices. So it is the same after a resume,
+    The augmentation depends only on the run's seed, the pass and the indices. So it is the same after a resume,
     and with any number of workers.
     """
 
     def __init__(self, split: ImageSplit, *, device: torch.device, shared: bool) -> None:
         vars(self).update(vars(split))
-        self._images, self._rows = None, self.rows
+        self.device, self._images, self._rows = device, None, self.rows
         if device.type != "cpu":
             self._images, self._rows = split.store.images[split.rows].to(device), np.arange(len(split))
             self.augmentation = self.augmentation and self.augmentation.on(device)
-        self.seed_and_epoch = torch.zeros(2, dtype=torch.long)
+        self.key = torch.zeros(3, dtype=torch.long)  # the seed, the epoch, and the pass within that
         if shared:  # persistent workers learn of a new epoch, and of new labels, through this memory
-            self.seed_and_epoch.share_memory_()
+            self.key.share_memory_()
             self.labels.share_memory_()
         self._draws: tuple[list[int], np.ndarray] | None = None
 
     def _draws_for(self, indices: np.ndarray) -> np.ndarray:
-        """The uniform numbers that decide the augmentation of each of `indices` in this epoch."""
-        key = self.seed_and_epoch.tolist()
+        """The uniform numbers that decide the augmentation of each of `indices` in this pass."""
+        key = self.key.tolist()
         if self._draws is None or self._draws[0] != key:
-            self._draws = key, np.random.RandomState([*key, 1]).random_sample((len(self), DRAWS))
+            self._draws = key, generator_for(key, 1).random_sample((len(self), DRAWS))
         return self._draws[1][indices]
 
     def __getitems__(self, requested: Sequence[int]) -> tuple[Tensor, ...]:
@@ -152,7 +134,7 @@ class BatchedSplit(ImageSplit):
         else:
             images = pixels.index_select(0, to_device(rows, pixels.device))
         batch = self._finished(images), labels, *([to_device(indices, pixels.device)] if self.return_index else [])
-        return CropBatch(batch) if self.crops > 1 else batch
+        return CropBatch(*batch) if self.crops > 1 else batch
 
     def _transformed_batch(self, indices: np.ndarray) -> Tensor:
         if not len(indices):
@@ -163,6 +145,12 @@ class BatchedSplit(ImageSplit):
                 seed_generators(int(draw * 2**32))
                 images.append(self._transformed(row))
         return torch.stack(images)
+
+
+def generator_for(key: Sequence[int], stream: int) -> np.random.RandomState:
+    """The random numbers of one pass over a split. `key` is the seed, the epoch, and the pass within that."""
+    seed, epoch, cycle = key
+    return np.random.RandomState([seed, epoch, stream, cycle] if cycle else [seed, epoch, stream])
 
 
 def sample_batch(split: ImageSplit, count: int, seed: int = 0) -> tuple[Tensor, ...]:

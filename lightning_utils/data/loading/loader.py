@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
@@ -17,8 +18,11 @@ from lightning_utils.checkpoints.formats import Format
 from lightning_utils.data.loading.dataset import BatchedSplit, ImageSplit, already_batched
 from lightning_utils.data.loading.samplers import EpochSampler, ExactSampler, RankEpochSampler
 
-# Version 1 counted batches, of a size that it did not note.
-STATE = Format("The checkpoint's loader state", [lambda old: {**old, "images_each": None, "offset": 0}])
+# Version 1 counted batches, of a size that it did not note. Version 2 knew one pass in each epoch.
+STATE = Format(
+    "The checkpoint's loader state",
+    [lambda old: {**old, "images_each": None, "offset": 0}, lambda old: {**old, "cycle": 0}],
+)
 
 
 class TrainLoader(DataLoader):
@@ -26,7 +30,8 @@ class TrainLoader(DataLoader):
 
     trainer: Trainer | None = None
     _is_first_pass = True  # whether no pass has begun yet
-    _position = (0, 0)  # the epoch, and the batches handed out in it
+    _position = (0, 0)  # the epoch, and the batches handed out in the present pass
+    _cycle = 0  # the passes before that one in the epoch
     _offset = 0  # the images served in that epoch, beyond what those batches would hold at the present size
     _is_resumed = False  # whether a state has been loaded since the last pass began
 
@@ -47,31 +52,42 @@ class TrainLoader(DataLoader):
         return (self.batch_size or 1) * getattr(self.sampler, "num_replicas", 1)
 
     def _batches(self) -> Iterator[Any]:
-        is_first_pass, self._is_first_pass = self._is_first_pass, False
-        sampler, epoch, done = self.sampler, 0, 0
-        if isinstance(sampler, EpochSampler):
-            trainer = self._driving_trainer()
-            if trainer is not None:
-                sampler.set_epoch(trainer.current_epoch)
-            epoch = sampler.begin()
-            is_resumed, self._is_resumed = self._is_resumed and epoch == self._position[0], False
-            if trainer is not None and is_first_pass:
-                done = batches_done(trainer)
-            elif trainer is None and is_resumed:
-                done = self._position[1]
-            if epoch != self._position[0]:
-                self._offset = 0
-            sampler.skip = done * self._global_batch_size
-            if is_resumed and (is_first_pass or trainer is None):
-                sampler.skip += self._offset
+        sampler = self.sampler
+        done = self._begin(sampler) if isinstance(sampler, EpochSampler) else 0
+        key, shared = getattr(sampler, "key", [0, 0, 0]), self.dataset.key.numpy()  # type: ignore[attr-defined]
         batches: Iterator[Any]
         if self.num_workers or self.pin_memory or self.batch_sampler is None:
             batches = super().__iter__()
         else:  # the stock iterator's bookkeeping would add a fifth to the time of a batch
             batches = map(self.collate_fn, map(self.dataset.__getitems__, self.batch_sampler))  # type: ignore[attr-defined]
         for handed_out, batch in enumerate(batches, done + 1):
-            self._position = (epoch, handed_out)
+            self._position, self._cycle = (key[1], handed_out), key[2]
             yield batch
+            shared[:] = key  # a callback may have run another pass meanwhile
+
+    def _begin(self, sampler: EpochSampler) -> int:
+        """Tell the sampler which pass begins, and where. Return the batches of it that are done."""
+        trainer, is_first_pass, done = self._driving_trainer(), self._is_first_pass, 0
+        if trainer is not None:
+            sampler.set_epoch(trainer.current_epoch)
+        epoch = sampler.begin()
+        is_resumed, self._is_resumed, self._is_first_pass = (
+            self._is_resumed and epoch == self._position[0],
+            False,
+            False,
+        )
+        if trainer is not None:  # whose count covers all passes of the epoch
+            passes = math.ceil(batches_done(trainer) / len(self))
+            sampler.cycle = max(passes - 1, 0) if is_first_pass else passes
+            done = batches_done(trainer) - sampler.cycle * len(self) if is_first_pass else 0
+        elif is_resumed:
+            sampler.cycle, done = self._cycle, self._position[1]
+        if epoch != self._position[0]:
+            self._offset = 0
+        sampler.skip = done * self._global_batch_size
+        if is_resumed and (is_first_pass or trainer is None):
+            sampler.skip += self._offset
+        return done
 
     def _driving_trainer(self) -> Trainer | None:
         """The Trainer, if it is training on this very loader."""
@@ -82,7 +98,12 @@ class TrainLoader(DataLoader):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is. Its position has `images_each * batches + offset` images behind it."""
-        place = {"position": list(self._position), "images_each": self._global_batch_size, "offset": self._offset}
+        place = {
+            "position": list(self._position),
+            "images_each": self._global_batch_size,
+            "offset": self._offset,
+            "cycle": self._cycle,
+        }
         return STATE.stamp({"seed": getattr(self.sampler, "run_seed", None), **place})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -94,8 +115,11 @@ class TrainLoader(DataLoader):
         sampler.run_seed, (epoch, done) = state["seed"], state["position"]
         if trainer is not None:  # its count is the true one, since a batch may be handed out and not trained on
             done = batches_done(trainer) if epoch == trainer.current_epoch else 0
-        served = done and done * (state["images_each"] or self._global_batch_size) + state["offset"]
-        if done and state["images_each"] not in (None, self._global_batch_size):
+        self._cycle, others = state["cycle"], CombinedLoader(trainer.train_dataloader).flattened if trainer else []
+        is_longest = all((sized_len(each) or 0) <= len(self) for each in others)
+        each = (is_longest and state["images_each"]) or self._global_batch_size
+        served = done and done * each + state["offset"]
+        if done and each != self._global_batch_size:
             # The batch size has changed. Count as done all batches but those that the remaining images fill.
             remaining = (math.floor if self.drop_last else math.ceil)(
                 sampler.share_after(served) / (self.batch_size or 1)
@@ -113,7 +137,14 @@ class Loaders:
     batch_size: int
     num_workers: int
     device: str
+    needs_cpu: bool  # for workers or per-image transforms
     trainer: Trainer | None
+
+    def __post_init__(self) -> None:
+        if self.needs_cpu and self.device != "auto" and torch.device(self.device).type != "cpu":
+            raise UsageError(
+                f"Workers and per-image transforms run on the CPU, so `device={self.device!r}` cannot work."
+            )
 
     def train(self, split: ImageSplit, *, shuffle: bool, drop_last: bool, seed: int | None) -> DataLoader:
         images, ranks = self._batched(split), self._ranks()
@@ -124,18 +155,19 @@ class Loaders:
                 f"`drop_last=True` leaves no batch of {self.batch_size} among {len(sampler)} images. "
                 "Lower `batch_size`."
             )
-        loader = TrainLoader(images, sampler=sampler, drop_last=drop_last, **self._options())
+        loader = TrainLoader(images, sampler=sampler, drop_last=drop_last, **self._options(images))
         loader.trainer = self.trainer
         return loader
 
     def evaluation(self, split: ImageSplit) -> DataLoader:
         images, ranks = self._batched(split), self._ranks()
         sampler = ExactSampler(images, batch_size=self.batch_size, **ranks) if ranks else None
-        return DataLoader(images, sampler=sampler, **self._options())
+        return DataLoader(images, sampler=sampler, **self._options(images))
 
     def prediction(self, split: ImageSplit) -> DataLoader:
         # Lightning shares predictions out itself, without repeats.
-        return DataLoader(self._batched(split), **self._options())
+        images = self._batched(split)
+        return DataLoader(images, **self._options(images))
 
     def _ranks(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -145,14 +177,16 @@ class Loaders:
         device = torch.device("cpu" if self.device == "auto" else self.device)
         if split.needs_cpu and device.type != "cpu":
             raise UsageError(f"Per-image transforms run on the CPU, so `device={self.device!r}` cannot work.")
-        if self.device == "auto" and self.trainer is not None and not split.needs_cpu:
+        if self.device == "auto" and self.trainer is not None and not (self.needs_cpu or split.needs_cpu):
             root = self.trainer.strategy.root_device
             if root.type == "cuda" and split.store.images.nbytes < torch.cuda.mem_get_info(root)[0] / 10:
                 device = root
         return BatchedSplit(split, device=device, shared=self.num_workers > 0)
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self, images: BatchedSplit) -> dict[str, Any]:
+        is_for_a_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return {
+            "pin_memory": is_for_a_gpu and images.device.type == "cpu",
             "batch_size": self.batch_size,
             "collate_fn": already_batched,
             "num_workers": self.num_workers,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, Sampler
 
-from lightning_utils.data.loading.dataset import NO_SAMPLE, BatchedSplit
+from lightning_utils.data.loading.dataset import NO_SAMPLE, BatchedSplit, generator_for
 
 
 def draw_seed() -> int:
@@ -18,19 +18,23 @@ def draw_seed() -> int:
 
 
 class EpochSampler(Sampler[int]):
-    """The training order, as a function of the run's seed and the epoch."""
+    """The training order, as a function of the run's seed, the epoch, and the pass within that."""
 
     num_replicas, rank = 1, 0
 
     def __init__(self, dataset: BatchedSplit, *, shuffle: bool, drop_last: bool, seed: int | None) -> None:
         self.split, self.shuffle, self.drop_last, self.run_seed = dataset, shuffle, drop_last, seed
-        self.epoch = 0
+        self.epoch = self.cycle = 0  # Lightning cycles a loader that is shorter than another
         self.skip = 0  # the images that all ranks together have served, to leave out of the next pass
-        self._is_epoch_served = False  # if so, the next pass is a new epoch
+        self._is_served = self._is_told_epochs = False
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. Without this, each pass is the epoch after the one before."""
-        self.epoch, self._is_epoch_served = epoch, False
+        self.epoch, self.cycle, self._is_served, self._is_told_epochs = epoch, 0, False, True
+
+    @property
+    def key(self) -> list[int]:
+        return [self.run_seed or 0, self.epoch, self.cycle]
 
     def begin(self) -> int:
         """Settle the seed and the epoch of the next pass, and return the epoch."""
@@ -38,7 +42,11 @@ class EpochSampler(Sampler[int]):
             # Ranks must agree on the order, and without a Trainer nothing can be broadcast.
             distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
             self.run_seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if distributed else draw_seed()
-        self.set_epoch(self.epoch + self._is_epoch_served)
+        if self._is_served and self._is_told_epochs:
+            self.cycle += 1
+        elif self._is_served:
+            self.epoch += 1
+        self._is_served = False
         return self.epoch
 
     def __len__(self) -> int:
@@ -50,11 +58,10 @@ class EpochSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         self.begin()
-        key, count = [self.run_seed or 0, self.epoch], len(self.split)
-        self.split.seed_and_epoch.copy_(torch.tensor(key))
-        order = np.random.RandomState([*key, 0]).permutation(count) if self.shuffle else np.arange(count)
+        self.split.key.numpy()[:], count = self.key, len(self.split)
+        order = generator_for(self.key, 0).permutation(count) if self.shuffle else np.arange(count)
         # Ranks must take equally many steps, so a few images repeat, as with DistributedSampler.
-        skip, self.skip, self._is_epoch_served = self.skip, 0, True
+        skip, self.skip, self._is_served = self.skip, 0, True
         remaining = np.resize(order, skip + self.share_after(skip) * self.num_replicas)[skip:]
         return iter(remaining[self.rank :: self.num_replicas].tolist())
 

@@ -92,6 +92,8 @@ class _Format:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _CIFARDataModule(FileDataModule):
+    _minds_copies = False
+
     @property
     def _format(self) -> _Format:
         raise NotImplementedError

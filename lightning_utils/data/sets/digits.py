@@ -26,6 +26,7 @@ class DigitsDataModule(ImageDataModule):
     batch_size: int = 32
     test_split: int | float = 0.2
 
+    _minds_copies = False
     facts = Facts("digits", channels=1, image_size=8, class_names=DIGITS, mean=(0.3053,), std=(0.3760,))
 
     def read(self) -> Contents:

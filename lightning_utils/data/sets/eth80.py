@@ -66,6 +66,8 @@ class ETH80DataModule(FileDataModule):
     test_split: int | float = 0.2
     split_by: Literal["object", "image"] = "object"
 
+    _minds_copies = False
+
     def __post_init__(self) -> None:
         self.image_size = whole_number("image_size", self.image_size)
         if self.split_by not in ("object", "image"):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_utils._common.errors import MissingFileError, WrongTypeError, warn
+from lightning_utils._common.errors import MissingFileError, WrongTypeError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.sets.photos import PhotoDataModule, Size
 from lightning_utils.data.sources.archives import Archive
@@ -40,9 +40,14 @@ class ImageFolderDataModule(PhotoDataModule):
         if not root.exists():
             raise MissingFileError(f"{root} does not exist, and so holds no class folders. Correct `data_dir`.")
         files = Archive(root) if root.is_file() else Folder(root, without=self._cache.folder)
-        layout = Layout(files, use_val=self.val_split == "folder")
-        for notice in layout.notices:
-            warn(notice)
+        cuts_val = self._inherited.is_cut_as_0_2 or any(
+            x is not None for x in (self.val_split, self.fold, self.val_indices)
+        )
+        layout = Layout(
+            files,
+            "val" if self.val_split == "folder" else "test" if cuts_val else "either",
+            [x for x in self.classes or () if isinstance(x, str)],
+        )
         splits: dict[str, Any] = {
             split: Samples(
                 [name for names in classes.values() for name in names], [key for key in classes for _ in classes[key]]

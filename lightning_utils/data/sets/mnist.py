@@ -15,7 +15,7 @@ from lightning_utils.data.facts import Facts
 from lightning_utils.data.from_files import FileDataModule
 from lightning_utils.data.sets.digits import DIGITS
 from lightning_utils.data.sources.contents import Contents, Samples, labels_of_file
-from lightning_utils.data.sources.files import MAX_FILE_BYTES, Files, damaged, listing
+from lightning_utils.data.sources.files import OVER_THE_LIMIT, Files, damaged, is_out_of_proportion, listing
 from lightning_utils.data.sources.locate import Incomplete, is_named_after
 
 CHECKSUMS = {
@@ -49,8 +49,9 @@ def _read_idx(files: Files, name: str, item: tuple[int, ...]) -> np.ndarray:
         if (magic, tuple(shape)) != (0x801 + len(item), item):
             raise damaged(where, f"it is no IDX file of {'28 x 28 images' if item else 'labels'}", data[:512])
         size = count * math.prod(item)
-        # Deflate packs at most 1,032 bytes into one.
-        if size > min(MAX_FILE_BYTES, 1032 * len(data)) or len(body := stream.read(size + 1)) != size:
+        if is_out_of_proportion(size, len(data)):
+            raise damaged(where, f"its header claims {count:,} items, {OVER_THE_LIMIT}")
+        if len(body := stream.read(size + 1)) != size:
             raise damaged(where, f"its header claims {count:,} items, which is not what it holds")
     except (struct.error, EOFError, OSError, zlib.error) as error:
         raise damaged(where, f"it is cut short or damaged ({error})", data[:512]) from error
@@ -66,6 +67,7 @@ class MNISTDataModule(FileDataModule):
     ((1, 28, 28), [10, 10, 10])
     """
 
+    _minds_copies = False
     facts = Facts(
         "MNIST",
         channels=1,

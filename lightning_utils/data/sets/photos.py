@@ -22,9 +22,10 @@ class PhotoDataModule(ImageDataModule):
         cache_size: Keep the images in this larger size. Training then takes random crops of `image_size`, and
             evaluation the centre.
         grayscale: Give one channel.
-        exif: Turn photographs upright as their EXIF data says. By default they are not, as in torchvision, and
-            you are told if there are any.
-        background: The colour behind transparent pixels, by name or as red, green and blue from 0 to 255.
+        exif: Turn photographs upright as their EXIF data says. By default they are, unless the weights that are
+            scored or resumed were trained without that.
+        background: The colour behind transparent pixels, by name or as red, green and blue from 0 to 255. "ignore"
+            shows the colour that they hide, as torchvision does.
         bits: How many bits your 16-bit images use, such as 12.
         test_split: The fraction or the count to hold out for testing, if there are no test images.
     """
@@ -64,9 +65,9 @@ def _size(option: str, size: Size | None) -> tuple[int, int] | None:
     return None if size is None else height_and_width(whole_number(option, size))
 
 
-def _colour(colour: str | Sequence[int] | None) -> tuple[int, int, int] | None:
-    if colour is None:
-        return None
+def _colour(colour: str | Sequence[int] | None) -> str | tuple[int, int, int] | None:
+    if colour is None or (isinstance(colour, str) and colour == "ignore"):
+        return colour
     try:
         name = colour if isinstance(colour, str) else "rgb({}, {}, {})".format(*colour)
         red, green, blue = ImageColor.getrgb(name)[:3]

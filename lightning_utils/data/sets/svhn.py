@@ -36,7 +36,7 @@ WITH_EXTRA = replace(SVHN, official_counts=(73_257 + 531_131, 26_032), downloads
 
 def _read_mat(files: Files, name: str) -> Samples:
     where = files.where(name)
-    variables = read_matlab(files.read(name), where)
+    variables = read_matlab(files.read(name), where, ("X", "y"))
     shapes = {variable: values.shape for variable, values in variables.items()}
     if "y" not in shapes or shapes.get("X", ())[:3] != (32, 32, 3) or len(shapes["X"]) > 4:
         raise damaged(where, f"it must hold X (32 x 32 x 3 x N) and y, but holds {shapes}")
@@ -63,6 +63,8 @@ class SVHNDataModule(FileDataModule):
     """
 
     extra: bool = False
+
+    _minds_copies = False
 
     @property
     def facts(self) -> Facts:

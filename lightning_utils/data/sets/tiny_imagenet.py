@@ -54,6 +54,7 @@ class TinyImageNetDataModule(FileDataModule):
 
     batch_size: int = 128
 
+    _minds_copies = False
     facts = Facts(
         "Tiny ImageNet",
         channels=3,

@@ -1,5 +1,7 @@
 """Read the files of a zip or tar archive in place. It is never unpacked, so it can write nothing."""
 
+import bz2
+import copy
 import io
 import lzma
 import tarfile
@@ -12,9 +14,23 @@ from pathlib import Path
 from stat import S_ISLNK
 from typing import IO, Any
 
-from lightning_utils.data.sources.files import HIDDEN, Files, damaged, is_hidden, is_image, is_left_by_a_tool
+from lightning_utils._common.errors import FileValueError
+from lightning_utils.data.sources.files import (
+    HIDDEN,
+    MAX_FILE_BYTES,
+    OVER_THE_LIMIT,
+    SMALL_BYTES,
+    Files,
+    check_depth,
+    damaged,
+    is_hidden,
+    is_image,
+    is_left_by_a_tool,
+    is_out_of_proportion,
+)
 
 Member = zipfile.ZipInfo | tarfile.TarInfo
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, RuntimeError)
 
 
 def is_archive(name: str) -> bool:
@@ -44,17 +60,17 @@ class Archive(Files):
     def _opened(self) -> Iterator[zipfile.ZipFile | tarfile.TarFile]:
         head = self._head
         try:
-            with zipfile.ZipFile(self.root) if head.startswith(b"PK") else tarfile.open(self.root) as archive:
+            with (
+                zipfile.ZipFile(self.root, metadata_encoding="utf-8")
+                if head.startswith(b"PK")
+                else tarfile.open(self.root, tarinfo=_TarInfo)
+            ) as archive:
                 yield archive
-        except (
-            zipfile.BadZipFile,
-            tarfile.TarError,
-            EOFError,
-            zlib.error,
-            lzma.LZMAError,
-            OSError,
-            RuntimeError,
-        ) as error:
+        except UnicodeDecodeError as error:
+            raise FileValueError(
+                f"{self.root} has a name that is not in UTF-8, {error.object!r:.80}. Unpack it, and use its folder."
+            ) from None
+        except _DAMAGE as error:
             problem = f"it is cut short or damaged ({str(error).splitlines()[0].rstrip(':')})"
             raise damaged(self.root, problem, head) from error
 
@@ -65,6 +81,7 @@ class Archive(Files):
             for path, size, info, kind in _entries(archive):
                 parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
                 name = "/".join(parts)
+                check_depth(self.root, len(parts))
                 if not parts or any(map(is_hidden, parts)):
                     if is_image(name) and not any(map(is_left_by_a_tool, parts)):
                         self.skip(name, HIDDEN)
@@ -85,13 +102,49 @@ class Archive(Files):
     def open_many(self, names: Sequence[str]) -> Iterator[tuple[str, IO[bytes]]]:
         return ((name, io.BytesIO(data)) for name, data in self.read_many(names))
 
-    def _contents(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+    def _sources(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+        self._check_readable(names)
+        packed = self.root.stat().st_size
+        for name in (name for name in names if self.sizes[name] > SMALL_BYTES):
+            size, info = self._members[name]
+            if is_out_of_proportion(size, min(getattr(info, "compress_size", packed), packed)):
+                raise damaged(self.where(name), f"it would inflate to {size:,} bytes, {OVER_THE_LIMIT}")
+        return self._inflated(names, MAX_FILE_BYTES)
+
+    def _beginnings(self, names: Sequence[str]) -> Iterator[tuple[str, IO[bytes]]]:
+        return ((name, io.BytesIO(data)) for name, data in self._inflated(names, SMALL_BYTES)) if names else iter(())
+
+    def _inflated(self, names: Sequence[str], limit: int) -> Iterator[tuple[str, bytes]]:
         wanted = set(names)
         with self._opened() as archive:
-            for name, (_, info) in self._members.items():
+            for name, (size, info) in self._members.items():
                 if name in wanted:
-                    file = archive.open(info) if isinstance(archive, zipfile.ZipFile) else archive.extractfile(info)  # type: ignore[arg-type]
-                    yield name, file.read() if file else b""
+                    yield name, _read(archive, info, min(size, limit))
+
+
+def _read(archive: Any, info: Member, size: int) -> bytes:
+    """The first `size` bytes of a member. No more than a little beyond them is inflated, whatever it holds."""
+    if isinstance(info, tarfile.TarInfo):
+        return archive.extractfile(info).read(size)
+    if info.compress_type == zipfile.ZIP_BZIP2:  # zipfile would inflate all of it in one step
+        packed = copy.copy(info)
+        packed.compress_type, packed.file_size = zipfile.ZIP_STORED, info.compress_size
+        del packed.CRC  # bzip2 has a checksum of its own
+        return bz2.open(archive.open(packed)).read(size)
+    with archive.open(info) as file:
+        step = 1024 if info.compress_type == zipfile.ZIP_LZMA else max(size, 1)
+        return b"".join([file.read(step) for _ in range(0, size, step)])
+
+
+class _TarInfo(tarfile.TarInfo):
+    """Refuses a header whose long name or attributes are huge, since `tarfile` reads those whole."""
+
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> "_TarInfo":
+        info = super().frombuf(buf, encoding, errors)
+        if info.type in b"LKxXg" and info.size > 2**16:
+            raise EOFError(f"a header claims {info.size:,} bytes")
+        return info
 
 
 def _entries(archive: zipfile.ZipFile | tarfile.TarFile) -> Iterator[tuple[str, int, Member, str]]:
@@ -101,13 +154,10 @@ def _entries(archive: zipfile.ZipFile | tarfile.TarFile) -> Iterator[tuple[str, 
             kind = "folder" if record.is_dir() else "link" if S_ISLNK(record.external_attr >> 16) else "file"
             yield record.filename, record.file_size, record, kind
         return
+    files: dict[str, tarfile.TarInfo] = {}
     for info in archive:
-        yield (
-            info.name,
-            info.size,
-            info,
-            "folder" if info.isdir() else "file" if info.isfile() or info.islnk() else "link",
-        )
+        file = files[info.name] = files.get(info.linkname, info) if info.islnk() else info
+        yield info.name, file.size, file, "folder" if file.isdir() else "file" if file.isfile() else "link"
     _read_to_end(archive)
 
 

@@ -1,6 +1,5 @@
 """Images that come as arrays or tensors."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils.data.sources.store import as_tensor
 
 
 def is_array(images: object) -> bool:
@@ -17,7 +17,7 @@ def is_array(images: object) -> bool:
 
 def as_nchw(images: Any, name: str) -> Tensor:
     """An array of images as NCHW, in `uint8` or in `float32`. It may be a view. `name` is for messages."""
-    pixels = images.detach().cpu() if isinstance(images, Tensor) else _as_tensor(np.asarray(images))
+    pixels = images.detach().cpu() if isinstance(images, Tensor) else as_tensor(np.asarray(images))
     if pixels.ndim not in (3, 4) or not pixels.numel():
         raise UsageError(f"{name} must be NCHW, NHWC or NHW, and not empty, got shape {tuple(pixels.shape)}.")
     if pixels.ndim == 3:
@@ -35,9 +35,3 @@ def as_nchw(images: Any, name: str) -> Tensor:
             "0 to 255. Scale them, and leave normalization to `normalize=True` or the model."
         )
     return pixels if fractional else pixels.byte()
-
-
-def _as_tensor(array: np.ndarray) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # the tensor is only read
-        return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())

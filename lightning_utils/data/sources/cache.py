@@ -1,4 +1,4 @@
-"""The file of decoded images: `uint8` pixels, a JSON description, then that description's length and checksum."""
+"""Decoded images on disk: a `.npy` file of `uint8` pixels, and their description in a `.json` file beside it."""
 
 import glob
 import json
@@ -7,27 +7,27 @@ import os
 import re
 import secrets
 import shutil
-import struct
 import time
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 from tqdm.auto import tqdm
 
-from lightning_utils.checkpoints.atomic import atomic_write, remove_partials, remove_unless_in_use
+from lightning_utils.checkpoints.atomic import atomic_write, remove_unless_in_use
 from lightning_utils.checkpoints.folders import is_writable
+from lightning_utils.data.sources import claims
 from lightning_utils.data.sources.files import digest
 from lightning_utils.data.sources.store import PixelFile
 
-VERSION = 2  # a cache of another version is built again
+# A cache of another version is built again. Raise it when decoding changes, or the reader of a named dataset.
+VERSION = 3
 # A larger file is checksummed only if its time has changed, to keep the first batch within a second.
 ALWAYS_VERIFY_BYTES = 2**28
-_FOOTER = struct.Struct("<QI")
+_OPENING = b'{"crc32": "%08x", "content": '  # of a description, with the checksum of the rest
 Cached = tuple[PixelFile, dict[str, Any]]
 
 
@@ -37,12 +37,12 @@ class Decoded:
 
     shape: tuple[int, ...]
     blocks: Iterable[tuple[int, bytes]]  # runs of images, with the row at which each starts
-    about: dict[str, Any]  # stored beside the pixels; it is complete only once `blocks` has been read
+    about: Callable[[], dict[str, Any]]  # what to store beside them, once `blocks` has been read
 
 
 def user_cache() -> Path:
     """Our folder in the place where the system keeps a user's caches."""
-    import pooch  # like filelock, imported on use to keep the package's import short
+    import pooch
 
     return Path(pooch.os_cache("lightning_utils"))
 
@@ -68,9 +68,10 @@ class Cache:
     def _beside_the_data(self) -> Path:
         return self.data_dir.parent if self.data_dir.is_file() else self.data_dir
 
-    def path(self, title: str, key: object, suffix: str) -> Path:
+    def lock_path(self, title: str, key: object) -> Path:
+        """The names of the key's other files begin with the stem of this one."""
         hidden = "." * (self.folder == self._beside_the_data)
-        return self.folder / f"{hidden}{re.sub('[^a-z0-9]+', '-', title.lower())}-{digest(key)}{suffix}"
+        return self.folder / f"{hidden}{re.sub('[^a-z0-9]+', '-', title.lower())}-{digest(key)}.lock"
 
     def prepare(self, title: str, size: int = 0) -> None:
         """Make the folder, and raise unless `size` bytes can be written there."""
@@ -86,75 +87,80 @@ class Cache:
             )
 
     def get(self, title: str, key: object, signature: str, decode: Callable[[], Decoded]) -> Cached:
-        """The images that are kept under `key`. They are decoded first if they are absent, damaged or stale."""
-        path = self.path(title, key, ".images")
-        if (cached := _open(path, signature)) is None:
-            from filelock import FileLock
+        """The images that are kept under `key`. They are decoded first if they are absent, damaged or stale.
 
-            self.prepare(title)
-            with FileLock(path.with_suffix(".lock")):
-                if (cached := _open(path, signature)) is None:  # another process may have been quicker
-                    decoded = decode()
-                    remove_partials(path.parent, lambda name: name.startswith(path.stem))
-                    self.prepare(title, math.prod(decoded.shape))
-                    _write(path, signature, decoded, title)
-                    cached = _open(path, signature)
-            if (old := self._beside_the_data / ".lightning_utils").is_dir() and old != self.folder:
-                rank_zero_info(f"{old} holds a cache of lightning_utils 0.1, which is not used. You may delete it.")
-        assert cached is not None
-        return cached
+        Each build is an edition with a name of its own, so that it never replaces a file that a job has mapped.
+        """
+        path = self.lock_path(title, key)
+        if (cached := _find(path, signature)) is not None:
+            return cached
+        self.prepare(title)
+        with claims.lock(path):
+            if (cached := _find(path, signature)) is not None:  # another process has been quicker
+                return cached
+            decoded, edition = decode(), path.with_name(f"{path.stem}-{secrets.token_hex(4)}.npy")
+            _remove_unclaimed(path)
+            self.prepare(title, math.prod(decoded.shape))
+            give_up = claims.claim(edition)
+            try:
+                return _write(edition, signature, decoded, title)
+            finally:
+                give_up()
 
 
-def _checksum(file: BinaryIO, size: int) -> int:
-    file.seek(0)
+def _checksum(path: Path) -> int:
     checksum = 0
-    for start in range(0, size, 2**20):
-        checksum = zlib.crc32(file.read(min(2**20, size - start)), checksum)
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
     return checksum
 
 
-def _editions(path: Path) -> list[Path]:
-    """The files of the cache `path`. Each build has a name of its own, since Windows cannot replace a mapped file."""
-    return sorted(path.parent.glob(f"{glob.escape(path.stem)}*{path.suffix}"))
+def _find(path: Path, signature: str) -> Cached | None:
+    editions = sorted(path.parent.glob(f"{glob.escape(path.stem)}-*.npy"))
+    return next(filter(None, (_open(edition, signature) for edition in editions)), None)
 
 
 def _open(path: Path, signature: str) -> Cached | None:
-    return next(filter(None, (_open_edition(edition, signature) for edition in _editions(path))), None)
-
-
-def _open_edition(path: Path, signature: str) -> Cached | None:
     try:
-        with open(path, "rb") as file:
-            end = file.seek(-_FOOTER.size, os.SEEK_END)
-            length, checksum = _FOOTER.unpack(file.read())
-            size = file.seek(end - min(length, end))
-            if length > 2**28 or zlib.crc32(text := file.read(length)) != checksum:
-                return None
-            footer = json.loads(text)
-            if (footer["version"], footer["signature"], math.prod(footer["shape"])) != (VERSION, signature, size):
-                return None
-            must_verify = size <= ALWAYS_VERIFY_BYTES or os.fstat(file.fileno()).st_mtime != footer["time"]
-            if must_verify and _checksum(file, size) != footer["checksum"]:
-                return None
-    except (OSError, ValueError, KeyError):
+        text, start = path.with_suffix(".json").read_bytes(), len(_OPENING % 0)
+        if text[:start] != _OPENING % zlib.crc32(text[start:]):
+            return None
+        content, stat = json.loads(text)["content"], path.stat()
+        if (content["version"], content["signature"], content["bytes"]) != (VERSION, signature, stat.st_size):
+            return None
+        must_verify = stat.st_size <= ALWAYS_VERIFY_BYTES or stat.st_mtime != content["time"]
+        return None if must_verify and _checksum(path) != content["crc32"] else (PixelFile(path), content["about"])
+    except OSError:
         return None
-    return PixelFile(path, tuple(footer["shape"])), footer["about"]
 
 
-def _write(path: Path, signature: str, decoded: Decoded, title: str) -> None:
-    """Write the cache whole or not at all. The caller holds its lock."""
+def _write(path: Path, signature: str, decoded: Decoded, title: str) -> Cached:
     count, image_size = decoded.shape[0], math.prod(decoded.shape[1:])
-    stamp = int(time.time()) // 2 * 2 - 2  # an even second, which every filesystem can store, before any later write
-    earlier, edition = _editions(path), path.with_stem(f"{path.stem}-{secrets.token_hex(4)}")
-    with atomic_write(edition) as file, tqdm(total=count, desc=f"Decoding {title}", unit=" images") as progress:
+    with atomic_write(path) as file, tqdm(total=count, desc=f"Decoding {title}", unit=" images") as progress:
+        np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": decoded.shape})
+        start = place = file.tell()
         for row, pixels in decoded.blocks:
-            if file.tell() != row * image_size:
-                file.seek(row * image_size)
-            progress.update(file.write(pixels) // image_size)
-        footer = {"version": VERSION, "signature": signature, "shape": decoded.shape, "time": stamp}
-        footer.update(checksum=_checksum(file, count * image_size), about=decoded.about)
-        text = json.dumps(footer, default=np.ndarray.tolist).encode()
-        file.write(text + _FOOTER.pack(len(text), zlib.crc32(text)))
-    os.utime(edition, (stamp, stamp))
-    for stale in earlier:
-        remove_unless_in_use(stale)
+            if place != (place := start + row * image_size):
+                file.seek(place)
+            place += file.write(pixels)
+            progress.update(len(pixels) // image_size)
+    stamp = int(time.time()) // 2 * 2 - 2  # an even second, which every filesystem can store, before any later write
+    os.utime(path, (stamp, stamp))
+    content = {"version": VERSION, "signature": signature, "bytes": path.stat().st_size, "time": stamp}
+    content |= {"crc32": _checksum(path), "about": (about := decoded.about())}
+    text = json.dumps(content, default=np.ndarray.tolist).encode() + b"}"
+    with atomic_write(path.with_suffix(".json")) as file:
+        file.write(_OPENING % zlib.crc32(text) + text)
+    return PixelFile(path), about
+
+
+def _remove_unclaimed(path: Path) -> None:
+    """Remove the key's editions that no job uses, and what killed jobs have left."""
+    editions: dict[str, list[Path]] = {}
+    for file in path.parent.glob(f"*{glob.escape(path.stem)}-*"):
+        editions.setdefault(file.name.lstrip(".").partition(".")[0], []).append(file)
+    for files in editions.values():
+        if not any(file.suffix == claims.SUFFIX and claims.is_live(file) for file in files):
+            for file in files:
+                remove_unless_in_use(file)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_utils._common.arguments import name_of
 from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.sources.files import Files, damaged
 from lightning_utils.data.sources.store import Index
@@ -79,9 +80,10 @@ def index_of(parts: Sequence[tuple[str, Samples]], class_names: Sequence[str] | 
     columns = [_label_column(part.labels) for _, part in parts]
     if len({column.dtype.kind == "U" for column in columns}) > 1:
         raise UsageError("The labels of all splits must be integers, or all be names.")
-    labels, names = _numbered(np.concatenate(columns), None if class_names is None else list(map(str, class_names)))
+    labels, names = _numbered(np.concatenate(columns), None if class_names is None else list(map(name_of, class_names)))
     counts = [sum(len(part.labels) for split, part in parts if split == name) for name in ("train", "val")]
-    return Index(labels, counts[0], counts[1], names, list(ids), _object_numbers(parts, labels))
+    are_named = class_names is not None or columns[0].dtype.kind == "U"
+    return Index(labels, counts[0], counts[1], names, are_named, list(ids), _object_numbers(parts, labels))
 
 
 def _label_column(labels: Any) -> np.ndarray:
@@ -107,11 +109,12 @@ def _is_blank(label: object) -> bool:
 
 def _numbered(labels: np.ndarray, names: list[str] | None) -> tuple[np.ndarray, list[str]]:
     if labels.dtype.kind == "U":
-        names = names or sorted(set(labels.tolist()))
-        if unknown := set(labels.tolist()) - set(names):
+        meant = {label: name_of(label) for label in set(labels.tolist())}
+        names = names or sorted(set(meant.values()))
+        if unknown := set(meant.values()) - set(names):
             raise UsageError(f"The labels {sorted(unknown)} are not among `class_names`.")
         number = {name: label for label, name in enumerate(names)}
-        return np.array([number[name] for name in labels.tolist()], np.int64), names
+        return np.array([number[meant[label]] for label in labels.tolist()], np.int64), names
     limit = _MOST_CLASSES if names is None else len(names)
     if len(bad := labels[~((labels >= 0) & (labels < limit) & (labels % 1 == 0))]):
         raise UsageError(f"Labels must be whole numbers from 0 to {limit - 1}, got {bad[0]}.")

@@ -1,24 +1,23 @@
-"""From one of Pillow's images to pixels, with a remark on whatever is lost on the way."""
+"""From one image of any kind to its pixels."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+from torchvision.transforms.functional import rgb_to_grayscale
 
 from lightning_utils._common.errors import UsageError
 from lightning_utils.data.facts import Facts, height_and_width
+from lightning_utils.data.sources.remarks import Remarks
 
 MAX_PIXELS = 80_000_000  # unless the user has set Pillow's own limit
 _PILLOWS_LIMIT = 2**30 // 12  # the default of `Image.MAX_IMAGE_PIXELS`
 # The formats that Pillow recognises but cannot decode, or decodes only by running another program.
 _NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
-_DIM_BITS = 14  # 16-bit images that use no more bits reach at most a quarter of full brightness
-
-SIDEWAYS = "are stored sideways or mirrored, and stay so. Pass `exif=True` to turn them upright, or `exif=False`"
-TRANSPARENT = 'have transparent pixels, which show whatever colour they hide. Pass a `background`, such as "white"'
-FRAMES = "have several frames or pages, of which only the first is used"
+_THINNEST = 16  # an image that would be resized to more times the result's area is cropped first
 
 
 def readable_formats() -> list[str]:
@@ -38,29 +37,12 @@ def open_image(file: IO[bytes], formats: list[str]) -> Image.Image:
     return image
 
 
-@dataclass
-class Remarks:
-    """What was noticed in some images."""
-
-    examples: dict[str, list[str]] = field(default_factory=dict)  # for each remark, the images that it is about
-    peak: int = -1  # the highest value in a 16-bit image
-
-    def add(self, remark: str, names: Iterable[str]) -> None:
-        self.examples.setdefault(remark, []).extend(names)
-
-    def merge(self, other: "Remarks") -> None:
-        self.peak = max(self.peak, other.peak)
-        for remark, names in other.examples.items():
-            self.add(remark, names)
-
-    def notices(self) -> list[str]:
-        found = [f"{len(names):,} images, such as {min(names)}, {remark}." for remark, names in self.examples.items()]
-        if 0 <= self.peak < 2**_DIM_BITS:
-            found.append(
-                f"The 16-bit images reach only {self.peak:,} of 65,535, so that they are nearly black at 8 bits. "
-                f"Pass the number of bits that they use, such as `bits={max(self.peak.bit_length(), 1)}`."
-            )
-        return found
+def size_of(image: Image.Image, facts: Facts) -> tuple[int, int]:
+    """The height and the width of the image once it is upright."""
+    if facts.exif is False:
+        return image.height, image.width
+    image.load()
+    return image.size if image.getexif().get(ExifTags.Base.Orientation) in range(5, 9) else image.size[::-1]
 
 
 @dataclass(frozen=True)
@@ -69,7 +51,7 @@ class Decoding:
 
     dims: tuple[int, int, int]
     resize: bool = True
-    exif: bool | None = None
+    exif: bool = True
     background: str | tuple[int, int, int] | None = None
     bits: int | None = None
 
@@ -78,23 +60,41 @@ class Decoding:
         """`channels` and `size` stand in for what `facts` leave open."""
         stated = facts.cache_size or facts.image_size
         dims = (facts.channels or channels, *height_and_width(stated or size))
-        return cls(dims, facts.resize and stated is not None, facts.exif, facts.background, facts.bits)
+        return cls(dims, facts.resize and stated is not None, facts.exif is not False, facts.background, facts.bits)
 
     def pixels(self, image: Image.Image, name: str, remarks: Remarks) -> bytes:
         """The CHW bytes of `image`, as torchvision's loader, `Resize` and `CenterCrop` give them."""
-        channels, height, width = self.dims
         if getattr(image, "is_animated", False) and image.format != "MPO":  # an MPO's other frames are previews
-            remarks.add(FRAMES, [name])
-        image = self._opaque(self._upright(self._eight_bits(image, remarks), name, remarks), name, remarks)
-        if image.size != (width, height):
-            if not self.resize:
-                raise WrongSize(f"it has {image.width} x {image.height} pixels, not {width} x {height}")
-            cover = max(width, height * image.width // image.height), max(height, width * image.height // image.width)
-            left, top = round((cover[0] - width) / 2), round((cover[1] - height) / 2)
-            image = image.resize(cover, Image.Resampling.BILINEAR).crop((left, top, left + width, top + height))
-        if channels == 1 or image.mode == "L":
-            return image.convert("L").tobytes() * channels
+            remarks.add("frames", name)
+        image = self._eight_bits(image, remarks)
+        image = self._fitted(self._opaque(self._upright(image, name, remarks), name, remarks))
+        if self.dims[0] == 1 or image.mode == "L":
+            return image.convert("L").tobytes() * self.dims[0]
         return b"".join(image.tobytes("raw", band) for band in "RGB")
+
+    def floats(self, pixels: Tensor) -> Tensor:
+        """The same for a CHW tensor of floats, with any number of channels."""
+        planes = [np.asarray(self._fitted(Image.fromarray(plane.contiguous().numpy()))) for plane in pixels]
+        pixels = torch.from_numpy(np.stack(planes)).clamp_(0, 1)
+        if len(pixels) != self.dims[0] and len(pixels) not in (1, 3):
+            raise UsageError(f"its {len(pixels)} channels cannot become {self.dims[0]}")
+        return rgb_to_grayscale(pixels) if self.dims[0] == 1 else pixels.expand(self.dims[0], -1, -1)
+
+    def _fitted(self, image: Image.Image) -> Image.Image:
+        """The centre of the image, once it is resized to cover `dims`."""
+        _, height, width = self.dims
+        if image.size == (width, height):
+            return image
+        if not self.resize:
+            raise WrongSize(f"it has {image.width} x {image.height} pixels, not {width} x {height}")
+        cover = max(width, height * image.width // image.height), max(height, width * image.height // image.width)
+        left, top = round((cover[0] - width) / 2), round((cover[1] - height) / 2)
+        box = left, top, left + width, top + height
+        if cover[0] * cover[1] <= _THINNEST * width * height:
+            return image.resize(cover, Image.Resampling.BILINEAR).crop(box)
+        x, y = image.width / cover[0], image.height / cover[1]
+        inner = box[0] * x, box[1] * y, min(box[2] * x, image.width), min(box[3] * y, image.height)
+        return image.resize((width, height), Image.Resampling.BILINEAR, inner)
 
     def _eight_bits(self, image: Image.Image, remarks: Remarks) -> Image.Image:
         is_wide = image.mode.startswith("I;16") or (image.mode == "I" and (self.bits or image.format in ("PNG", "PPM")))
@@ -119,22 +119,21 @@ class Decoding:
         return image
 
     def _upright(self, image: Image.Image, name: str, remarks: Remarks) -> Image.Image:
-        if self.exif is False:
+        if not self.exif:
             return image
         image.load()  # loading turns a TIFF upright, and drops its orientation
         if image.getexif().get(ExifTags.Base.Orientation) not in range(2, 9):
             return image
-        if self.exif is None:
-            remarks.add(SIDEWAYS, [name])
-        return (self.exif and ImageOps.exif_transpose(image)) or image
+        remarks.add("exif", name)
+        return ImageOps.exif_transpose(image) or image
 
     def _opaque(self, image: Image.Image, name: str, remarks: Remarks) -> Image.Image:
         if image.has_transparency_data:
             image = image.convert("RGBA")
-            if self.background is not None:
+            if self.background not in (None, "ignore"):
                 image = Image.alpha_composite(Image.new("RGBA", image.size, self.background), image)
-            elif np.asarray(image.getchannel("A")).min() < 255:
-                remarks.add(TRANSPARENT, [name])
+            elif self.background is None and np.asarray(image.getchannel("A")).min() < 255:
+                remarks.add("background", name)
         return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 

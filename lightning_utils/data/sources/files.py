@@ -3,16 +3,22 @@
 import hashlib
 import os
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import IO
 
-from lightning_utils._common.errors import MissingFileError, UsageError
+from lightning_utils._common.errors import FileValueError, MissingFileError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".gif", ".jfif")
 MAX_FILE_BYTES = 2**31
+SMALL_BYTES = 2**24  # so much may be inflated from anything
+MOST_INFLATION = 50  # times the packed size, beyond that; the published datasets stay under 6
+OVER_THE_LIMIT = f"over the limit of 2 GiB or of {MOST_INFLATION} times its packed size (if it is sound, unpack it)"
+MOST_DEPTH = 64  # of folders
+MOST_VISITS = 16  # to one folder, through links
 HIDDEN = "a name that begins with a dot counts as hidden"
 _SYSTEM_NAMES = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"})
 _TOOL_PREFIXES = (
@@ -41,11 +47,22 @@ def listing(folder: Path) -> list[str]:
     return sorted(name for name in os.listdir(folder) if not is_hidden(name)) if folder.is_dir() else []
 
 
-def damaged(where: object, problem: object, head: bytes = b"") -> UsageError:
+def damaged(where: object, problem: object, head: bytes = b"") -> FileValueError:
     """The error for a file that cannot be used."""
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         problem = "it is a web page (HTML), which a failed download saved under this name"
-    return UsageError(f"Cannot read {where}: {problem}. Replace it with a good copy, or move it away.")
+    return FileValueError(f"Cannot read {where}: {problem}. Replace it with a good copy, or move it away.")
+
+
+def is_out_of_proportion(size: int, packed: int) -> bool:
+    """Whether to refuse to inflate `packed` bytes to `size`."""
+    return size > min(MAX_FILE_BYTES, max(SMALL_BYTES, MOST_INFLATION * packed))
+
+
+def check_depth(where: object, depth: int) -> None:
+    """Refuse folders that nest without end."""
+    if depth > MOST_DEPTH:
+        raise FileValueError(f"{where} has folders over the limit of {MOST_DEPTH} levels deep. Move those away.")
 
 
 class Files:
@@ -94,12 +111,7 @@ class Files:
 
     def read_many(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
         """Each of `names` with its content, in the order that is fastest to read."""
-        for name in names:
-            if name not in self.sizes:
-                raise MissingFileError(f"There is no file {self.where(name)}.")
-            if self.sizes[name] > MAX_FILE_BYTES:
-                raise damaged(self.where(name), f"it claims {self.sizes[name]:,} bytes, over the limit of 2 GiB")
-        return self._contents(names)
+        return ((name, Path(x).read_bytes() if isinstance(x, str) else x) for name, x in self._sources(names))
 
     def open_many(self, names: Sequence[str]) -> Iterator[tuple[str, IO[bytes]]]:
         """Each of `names` as an open file, which is valid until the next one is asked for."""
@@ -131,8 +143,21 @@ class Files:
         """The files on disk that could be official downloads."""
         return [self.root / name for name in self.sizes if "/" not in name]
 
-    def _contents(self, names: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-        return ((name, file.read()) for name, file in self.open_many(names))
+    def _sources(self, names: Sequence[str]) -> Iterator[tuple[str, str | bytes]]:
+        """Each of `names` with its path or, if it has none, its content."""
+        self._check_readable(names)
+        return ((name, os.path.join(self.root, name)) for name in names)
+
+    def _beginnings(self, names: Sequence[str]) -> Iterator[tuple[str, IO[bytes]]]:
+        """As `open_many`, but a file may end after `SMALL_BYTES`."""
+        return self.open_many(names)
+
+    def _check_readable(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.sizes:
+                raise MissingFileError(f"There is no file {self.where(name)}.")
+            if self.sizes[name] > MAX_FILE_BYTES:
+                raise damaged(self.where(name), f"it claims {self.sizes[name]:,} bytes, over the limit of 2 GiB")
 
 
 class Folder(Files):
@@ -146,12 +171,17 @@ class Folder(Files):
     def _listings(self) -> dict[str, tuple[list[str], array]]:
         """For each folder: its files, and the size and time of each in turn. Every start of a run reads these."""
         listings: dict[str, tuple[list[str], array]] = {}
+        visits = Counter[str]()
 
         def walk(prefix: str, parents: tuple[str, ...]) -> None:
             folder = os.path.realpath(os.path.join(self.root, prefix))
             is_a_loop = folder in parents  # a link leads to a folder above
             if is_a_loop or (prefix and folder == self._without):
                 return
+            check_depth(self.root, prefix.count("/"))
+            visits[folder] += 1
+            if visits[folder] > MOST_VISITS:
+                raise FileValueError(f"Links lead to {folder} in over {MOST_VISITS} ways, as by {prefix}. Remove some.")
             with os.scandir(folder) as found:
                 entries = sorted(found, key=attrgetter("name"))
             self._folders.add(prefix[:-1])
@@ -163,18 +193,20 @@ class Folder(Files):
                 if is_hidden(name):
                     if not is_left_by_a_tool(name) and (is_image(name) or entry.is_dir()):
                         self.skip(prefix + name, HIDDEN)
-                elif entry.is_file() or (is_image(name) and not entry.is_dir()):  # `stat` raises for a broken link
+                elif entry.is_file() or (is_image(name) and not os.path.exists(entry)):  # `stat` raises for that
                     stat = entry.stat()
                     names.append(name)
                     numbers.extend((stat.st_size, stat.st_mtime_ns))
                 elif entry.is_dir():
                     walk(f"{prefix}{name}/", (*parents, folder))
+                elif os.path.exists(entry):
+                    self.skip(prefix + name, "it is a pipe, a socket or a device")
                 else:
                     self.skip(
                         prefix + name, "it cannot be reached, as when a link leads to a drive that is not mounted"
                     )
 
-        walk("", ())
+        walk("", tuple(map(str, self.root.resolve().parents)))
         return listings
 
     def _column(self, offset: int) -> dict[str, int]:
@@ -192,7 +224,7 @@ class Folder(Files):
     def signature(self, names: Sequence[str] | None = None) -> str:
         if names is not None:
             times = self._column(1)
-            return digest([(self.sizes[name], times[name]) for name in names])
+            return digest([(self.sizes.get(name), times.get(name)) for name in names])
         whole = hashlib.sha256()
         for prefix, (found, numbers) in self._listings.items():
             whole.update(os.fsencode("\0".join([prefix, *found])) + numbers.tobytes())

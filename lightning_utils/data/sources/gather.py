@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
-from torch.nn import functional
-from torchvision.transforms.functional import center_crop, rgb_to_grayscale, to_pil_image
+from torchvision.transforms.functional import to_pil_image
 from tqdm.auto import tqdm
 
 from lightning_utils._common.errors import UsageError, WrongTypeError
@@ -18,78 +17,89 @@ from lightning_utils.data.facts import Facts
 from lightning_utils.data.pixels import to_bytes, to_float
 from lightning_utils.data.sources.arrays import as_nchw, is_array
 from lightning_utils.data.sources.cache import Cache
-from lightning_utils.data.sources.decoding import Decoding, Remarks
+from lightning_utils.data.sources.decoding import Decoding, size_of
 from lightning_utils.data.sources.items import Items
+from lightning_utils.data.sources.remarks import Remarks
+from lightning_utils.data.sources.store import fingerprint, fingerprints_of
 from lightning_utils.data.transforms.per_image import borrowed_generators, generator_states
 
-_READ_TWICE = 16  # so many items are read again, to see whether a random transform changes them
+_READ_TWICE = 16  # so many items are read ahead, and again, to see whether a random transform changes them
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 
 
-def gather(datasets: Sequence[Items], facts: Facts, cache: Cache) -> tuple[Tensor, list[list[Any]], list[str]]:
-    """The images of all `datasets`, the labels of each, and what the user should know."""
-    images, remarks, labels, notices = None, Remarks(), list[list[Any]](), []
+def gather(
+    datasets: Sequence[Items], facts: Facts, cache: Cache, remarks: Remarks
+) -> tuple[Tensor, np.ndarray, list[list[Any]]]:
+    """The images of all `datasets`, their fingerprints, and the labels of each dataset."""
+    images, labels, sources = None, list[list[Any]](), []
     total, row = sum(map(len, datasets)), 0
     with borrowed_generators(), tqdm(total=total, desc=f"Reading {facts.name}", unit=" images", delay=1) as progress:
+        before = generator_states()
         for items in datasets:
-            before, first_row = generator_states(), row
+            _refuse_if_random(items, _differs_when_read_again(items, facts) or generator_states() != before)
+        for items in datasets:
             labels.append([])
             for index in range(len(items)):
                 image, label = items[index]
-                pixels = _pixels(image, f"item {index} of `{items.split}`", facts, remarks)
+                pixels = pixels_of(image, f"item {index} of `{items.split}`", facts, remarks)
                 images = _with_room_for(pixels, images, total, row, facts, cache)
                 images[row], row = pixels if images.dtype == torch.uint8 else to_float(pixels), row + 1
                 labels[-1].append(label)
-                progress.update()
-            assert images is not None
-            if generator_states() != before or _differs_when_read_again(items, images[first_row:], facts):
-                notices.append(
-                    f"`{items.split}` has a random transform, but each image is read only once, so that every epoch "
-                    "gets the same frozen draw. Take the transform out of the dataset, and pass it as `augment`."
+                sources.append(
+                    fingerprint(
+                        image.tobytes()
+                        if isinstance(image, Image.Image)
+                        else as_nchw(image[None], "").contiguous().numpy()
+                    )
                 )
+                progress.update()
+            _refuse_if_random(items, generator_states() != before)
     assert images is not None
-    return images, labels, notices + remarks.notices()
+    return images, np.stack([fingerprints_of(images), np.array(sources, np.uint64)], 1), labels
 
 
-def _differs_when_read_again(items: Items, read: Tensor, facts: Facts) -> bool:
+def _refuse_if_random(items: Items, is_random: bool) -> None:
+    if is_random:
+        raise UsageError(
+            f"`{items.split}` has a random transform, but each image is read only once, so that training and scoring "
+            "would get one frozen draw. Take the transform out of the dataset, and pass it as `augment`. If one draw "
+            "is what you mean, pass a list of the dataset's items."
+        )
+
+
+def _differs_when_read_again(items: Items, facts: Facts) -> bool:
     """Whether a second look gives other images, as with a transform that has a generator of its own."""
-    again = (_pixels(items[index][0], "an item", facts, Remarks()) for index in range(min(len(items), _READ_TWICE)))
-    return any(
-        not torch.allclose(to_float(new), to_float(old), atol=1e-6) for new, old in zip(again, read, strict=False)
-    )
+    for index in range(min(len(items), _READ_TWICE)):
+        one, other = (pixels_of(items[index][0], f"item {index} of `{items.split}`", facts, Remarks()) for _ in "12")
+        if one.shape != other.shape or not torch.allclose(to_float(one), to_float(other), atol=1e-6):
+            return True
+    return False
 
 
-def _pixels(image: Any, name: str, facts: Facts, remarks: Remarks) -> Tensor:
-    """One image as CHW, in `uint8` unless that would lose something."""
+def pixels_of(image: Any, name: str, facts: Facts, remarks: Remarks) -> Tensor:
+    """One image of Pillow or one array as CHW, in `uint8` unless that would lose something."""
     if is_array(image):
         pixels = as_nchw(image[None], f"The pixels of {name}")[0]
         if pixels.dtype != torch.uint8 and (to_float(levels := to_bytes(pixels)) - pixels).abs().max() < 1e-6:
             pixels = levels  # as after `ToTensor`
-        dims = Decoding.of(facts, len(pixels), (pixels.shape[1], pixels.shape[2])).dims
-        if pixels.shape == dims and not (len(pixels) == 4 and facts.background):
+        decoding = Decoding.of(facts, len(pixels), (pixels.shape[1], pixels.shape[2]))
+        has_alpha = len(pixels) == 4 and (facts.background is not None or decoding.dims[0] != 4)
+        if pixels.shape == decoding.dims and not has_alpha:
             return pixels
-        if pixels.dtype != torch.uint8 or len(pixels) not in (1, 3, 4):
-            return _resized_floats(to_float(pixels), dims)
-        image = to_pil_image(pixels)
-    if not isinstance(image, Image.Image):
+        if has_alpha or (pixels.dtype == torch.uint8 and len(pixels) in (1, 3)):
+            image = to_pil_image(to_bytes(pixels))
+    elif not isinstance(image, Image.Image):
         raise WrongTypeError(
             f"The image of {name} must be a PIL image, an array, a tensor or a path, got {image!r:.80}."
         )
-    size = image.size if facts.exif and image.getexif().get(ExifTags.Base.Orientation, 1) > 4 else image.size[::-1]
-    decoding = Decoding.of(facts, 1 if image.mode in _GREY_MODES else 3, size)
     try:
+        if is_array(image):
+            return decoding.floats(to_float(pixels))
+        size = (0, 0) if facts.image_size else size_of(image, facts)
+        decoding = Decoding.of(facts, 1 if image.mode in _GREY_MODES else 3, size)
         return torch.frombuffer(bytearray(decoding.pixels(image, name, remarks)), dtype=torch.uint8).view(decoding.dims)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot use {name}: {error}.") from error
-
-
-def _resized_floats(pixels: Tensor, dims: tuple[int, int, int]) -> Tensor:
-    """What `Decoding` does, for floats and for any number of channels."""
-    (channels, height, width), (_, old_height, old_width) = dims, pixels.shape
-    cover = max(height, width * old_height // old_width), max(width, height * old_width // old_height)
-    pixels = functional.interpolate(pixels[None], cover, mode="bilinear", antialias=True)[0].clamp_(0, 1)
-    pixels = center_crop(pixels, [height, width])
-    return rgb_to_grayscale(pixels) if channels == 1 else pixels.expand(channels, -1, -1)
 
 
 def _with_room_for(

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from lightning_utils._common.arguments import name_of
 from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.data.sources.contents import Samples
 
@@ -62,6 +63,11 @@ class Items:
             )
         return item[0], item[1].tolist() if isinstance(item[1], Tensor | np.ndarray | np.generic) else item[1]
 
+    def columns(self) -> tuple[list[Any], list[Any]]:
+        """All images, and all labels."""
+        pairs = [self[index] for index in range(len(self))]
+        return [image for image, _ in pairs], [label for _, label in pairs]
+
     def _keys(self, keys: list[Any]) -> list[Any]:
         """Which of `keys` is the image's, and which the label's."""
         plain = {str(key).strip().lower(): key for key in keys}
@@ -95,7 +101,7 @@ class Items:
             names = getattr(features[self._keys(list(features))[1]], "names", None)
         else:
             names = getattr(dataset, "classes", None)
-        return [str(name) for name in names] if isinstance(names, Sequence | np.ndarray) else None
+        return list(map(name_of, names)) if isinstance(names, Sequence | np.ndarray) else None
 
     def origin(self) -> tuple[Any, np.ndarray]:
         """The dataset that this one is a subset of, or this one itself, and the indices in it."""

@@ -1,12 +1,15 @@
 """Find the splits and the classes in a tree of image folders, however it has been packed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
+from lightning_utils._common.arguments import name_of
 from lightning_utils._common.errors import MissingFileError, UsageError
 from lightning_utils.data.sources.files import Files
-from lightning_utils.data.sources.image_files import images_among
+from lightning_utils.data.sources.image_files import images_among, skip_others
+from lightning_utils.data.sources.masks import holds_masks, masks_among, may_hold_masks
 
 _SPLIT_WORDS = {"train": "train(ing)?", "test": "test(ing)?|eval(uation)?", "val": "val(id(ation|ate)?)?|dev"}
 _FILLERS = r"set|data|images?|imgs?|dir|folder|split|files|v?\d+"
@@ -24,7 +27,7 @@ class _Folder:
     def at(self, path: str) -> "_Folder":
         folder = self
         for name in path.split("/") if path else ():
-            folder = folder.inner.setdefault(name, _Folder(f"{folder.path}{name}/"))
+            folder = folder.inner.setdefault(name_of(name), _Folder(f"{folder.path}{name}/"))
         return folder
 
     def walk(self) -> Iterator["_Folder"]:
@@ -34,13 +37,22 @@ class _Folder:
 
     def all_images(self) -> list[str]:
         """In the order of torchvision's `ImageFolder`: by folder, and then by name."""
-        return sorted((name for folder in self.walk() for name in folder.images), key=lambda name: name.rsplit("/", 1))
+        return sorted(
+            (name for folder in self.walk() for name in folder.images), key=lambda name: name_of(name).rsplit("/", 1)
+        )
 
     def named(self, split: str) -> list[str]:
         """The folders in this one that are named after a split, as `train`, `Training` and `seg_train` are."""
         pattern = f"(.*[_ -])?({_SPLIT_WORDS[split]})([_ -]?({_FILLERS}))*"
         found = (name for name in self.inner if re.fullmatch(pattern, name.lower()))
         return sorted(found, key=lambda name: (split not in name.lower(), len(name), name))
+
+    def without_splits(self) -> "_Folder | None":
+        """Its class folders alone, if a `val/` or a `test/` with those classes lies among them."""
+        named = [name for split in ("val", "test") for name in self.named(split)]
+        splits = {name for name in named if self.inner[name].inner.keys() & self.inner.keys() - {name}}
+        rest = {name: each for name, each in self.inner.items() if name not in splits}
+        return _Folder(self.path, inner=rest) if splits else None
 
     def wrapped(self) -> "_Folder | None":
         """The one folder of folders in this one, if all else is notes and tables."""
@@ -53,32 +65,38 @@ class _Folder:
 
 
 class Layout:
-    """The classes of each split that `files` has.
+    """The classes of each split that `files` has. What is left out is noted there.
+
+    Args:
+        files: A folder or an archive.
+        val: What `val/` is for: the validation split, the test split if there is none, or the first of those that
+            leaves a test split.
+        classes: Those that the user has named, which settles a tree that could be read in two ways.
 
     Attributes:
         splits: For "train", and for "val" and "test" if they are there and labelled, the files of each class.
-        notices: What the user should know, beyond what `files` has been told to skip.
     """
 
-    def __init__(self, files: Files, *, use_val: bool) -> None:
-        self.files, self.notices = files, list[str]()
+    def __init__(self, files: Files, val: Literal["val", "test", "either"], classes: Collection[object] = ()) -> None:
+        self.files, self.named_classes = files, set(map(name_of, classes))
         images, root = images_among(files, files.names), _Folder()
         for path in files.folders:
             root.at(path)
         for name in files.sizes:
             folder = root.at(name.rpartition("/")[0])
             (folder.images if name in images else folder.others).append(name)
+        reasons = dict.fromkeys(_take_out_masks(root), "it is a mask or another companion of an image, and no sample")
         top = root
         while not self._train_in(top) and (wrapped := top.wrapped()):
             top = wrapped
-        self.splits, reasons = self._splits(top), {}
-        if use_val and "val" not in self.splits:
+        self.splits = self._splits(top)
+        if val == "val" and "val" not in self.splits:
             raise MissingFileError(f'`val_split="folder"` needs a folder `val` of class folders in {self._where(top)}.')
-        if not use_val and "val" in self.splits:  # it then stands in for the test split, if there is none
-            spare = self.splits.pop("val")
-            if self.splits.setdefault("test", spare) is not spare:
-                reason = 'validation images are held out of the training set, unless you pass `val_split="folder"`'
-                reasons = {name: reason for names in spare.values() for name in names}
+        if val != "val" and "val" in self.splits and "test" not in self.splits:
+            self.splits["test"] = self.splits.pop("val")
+        if val == "test" and (spare := self.splits.pop("val", None)):
+            reason = "the validation images are taken from the training set, as the options or the checkpoint say"
+            reasons |= {name: reason for names in spare.values() for name in names}
         used = {name for classes in self.splits.values() for names in classes.values() for name in names}
         for name in images - used:
             files.skip(name, reasons.get(name, "it is in no class folder of a split that is used"))
@@ -95,10 +113,14 @@ class Layout:
             raise MissingFileError(
                 f"{self._where(top)} holds no class folders. Point `data_dir` at the folder that holds two or more."
             )
-        if (train := self._train_in(top)) is not None:
+        if (train := self._train_in(top) or top.without_splits()) is not None:
             splits = {"train": self._classes(self._unwrapped(train, {}))}
             for split in ("test", "val"):
-                folders = (self._unwrapped(top.inner[name], splits["train"]) for name in top.named(split))
+                folders = (
+                    self._unwrapped(top.inner[name], splits["train"])
+                    for name in top.named(split)
+                    if name not in train.inner or train.path != top.path
+                )
                 if folder := next((each for each in folders if self._is_labelled(each, splits["train"])), None):
                     splits[split] = self._matched(folder, splits["train"])
             return splits
@@ -110,10 +132,11 @@ class Layout:
         if len(top.inner) > 1 and all(_are_all_splits(each) and each.named("train") for each in top.inner.values()):
             return self._splits_within_classes(top)
         inner = {frozenset(self._unwrapped(each, {}).inner) for each in top.inner.values()}
-        if len(inner) == 1 and len(shared := inner.pop()) > 1:
-            self.notices.append(
-                f"The classes are taken to be {sorted(top.inner)}, though each holds the folders {sorted(shared)}. "
-                "If those are the classes, point `data_dir` at one copy, or call the outer folders `train` and `test`."
+        if len(inner) == 1 and len(shared := inner.pop()) > 1 and self.named_classes.isdisjoint(top.inner):
+            raise UsageError(
+                f"Each of {sorted(top.inner)} in {self._where(top)} holds the folders {sorted(shared)}, so either "
+                "could be the classes. For the outer ones, name them in `classes`. For the inner ones, point "
+                "`data_dir` at one outer folder, or call those `train` and `test`."
             )
         return {"train": self._classes(_Folder(top.path, inner=top.inner))}
 
@@ -142,9 +165,9 @@ class Layout:
         return bool(names) and (names[0] in classes or not is_mere_holder)
 
     def _files_of(self, folder: _Folder) -> list[str]:
-        for name in (name for each in folder.walk() for name in each.others):
-            self.files.skip(name, "it is no image that Pillow can read, though a plugin may add its format")
-        return folder.all_images()
+        images = folder.all_images()
+        skip_others(self.files, [name for each in folder.walk() for name in each.others], images)
+        return images
 
     def _class_folders(self, folder: _Folder) -> Classes:
         if folder.images:
@@ -183,6 +206,19 @@ class Layout:
         if not classes:
             raise MissingFileError(f"{self._where(folder)} holds no images in class folders. Fill it, or move it away.")
         return dict(sorted(classes.items()))
+
+
+def _take_out_masks(root: _Folder) -> Iterator[str]:
+    """Remove the masks from the tree, and yield their names."""
+    for folder in root.walk():
+        if masks := masks_among(folder.images):
+            folder.images = [name for name in folder.images if name not in masks]
+            yield from masks
+        for name in [name for name in folder.inner if may_hold_masks(name)]:
+            others = {other: each for other, each in folder.inner.items() if not may_hold_masks(other)}
+            beside = [image for each in others.values() for image in each.all_images()]
+            if holds_masks(name, folder.inner[name].all_images(), folder.images, beside, list(folder.inner)):
+                yield from folder.inner.pop(name).all_images()
 
 
 def _are_all_splits(folder: _Folder) -> bool:

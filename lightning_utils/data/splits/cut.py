@@ -1,46 +1,21 @@
 """Turn a DataModule's options into the rows of its three splits."""
 
-import difflib
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from lightning_utils._common.arguments import whole_number
-from lightning_utils._common.errors import UsageError, WrongTypeError
-from lightning_utils.data.sources.store import Index
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
+from lightning_utils.data.options import SplitOptions
+from lightning_utils.data.sources.store import Index, Store
+from lightning_utils.data.splits.copies import copies_across, groups_of_copies, one_label_each
 from lightning_utils.data.splits.draw import as_count, as_labels, fold_numbers, hold_out, select_indices
 
 DEFAULT_VAL_SPLIT = 0.1
-
-
-def resolve_classes(classes: Sequence[int | str] | None, names: Sequence[str], ids: Sequence[str] = ()) -> list[int]:
-    """The dataset's own label for each entry of `classes`."""
-    if classes is None:
-        return list(range(len(names)))
-    labels = []
-    for entry in classes:
-        if not isinstance(entry, str):
-            label = whole_number("classes", entry, None)
-            if not 0 <= label < len(names):
-                raise UsageError(f"`classes` has the label {label}, but the labels are 0 to {len(names) - 1}.")
-        elif entry in ids:
-            label = ids.index(entry)
-        elif names.count(entry) == 1:
-            label = names.index(entry)
-        elif entry in names:
-            raise UsageError(f"Several classes are called {entry!r}. Give its label in `classes`.")
-        else:
-            close = difflib.get_close_matches(entry, names) or list(names[:10])
-            raise UsageError(f"`classes` has {entry!r}, which is no class name. Did you mean one of {close}?")
-        labels.append(label)
-    if not labels or len(set(labels)) < len(labels):
-        raise UsageError(f"`classes` must name at least one class, and each only once, got {list(classes)}.")
-    return labels
 
 
 @contextmanager
@@ -52,66 +27,110 @@ def _blaming(option: str, value: object) -> Iterator[None]:
         raise UsageError(f"`{option}={value}` cannot be met: {error}") from None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """A DataModule's options about splits, for the images of `index`. `ImageDataModule` explains them."""
+@dataclass(frozen=True)
+class Splits:
+    """The rows of each split in the store."""
 
-    index: Index
+    rows: dict[str, np.ndarray]
+    cut: dict[str, np.ndarray]  # for each split that we have held out, its rows before any were drawn or chosen
+
+
+@dataclass(frozen=True)
+class Cutter:
+    """Cuts the images of `store` as `options` ask.
+
+    Attributes:
+        copies: Whether copies of an image are "kept together", are "dropped" from what is held out, or are "ignored".
+    """
+
+    store: Store
     classes: list[int]
-    val_split: float | str | None
-    test_split: float | None
-    is_test_split_given: bool  # by the user, and not as the dataset's default
-    fold: Sequence[int] | None
-    indices: Mapping[str, Any]
-    sizes: Mapping[str, int | None]
-    stratified: bool
-    seed: int
+    options: SplitOptions
+    copies: Literal["kept together", "dropped", "ignored"]
 
-    def rows(self) -> dict[str, np.ndarray]:
-        """Set aside what is given, hold out the test and then the validation images, and draw `sizes`."""
-        own = self.index.own_rows()
-        self._refuse_conflicts(own)
-        splits = {name: rows for name, rows in own.items() if name != "train" and len(rows)}
-        for name, indices in self.indices.items():
-            if indices is not None:
-                source = splits.get(name, own["train"])
-                splits[name] = source[_checked_indices(f"{name}_indices", indices, len(source))]
-        self._refuse_overlap(splits)
+    @property
+    def index(self) -> Index:
+        return self.store.index
+
+    def splits(self) -> Splits:
+        """Set aside what is given, hold out the test and then the validation images, and draw the sizes."""
+        options, own = self.options, self.index.own_rows()
+        given = self._given(own)
         free = own["train"]
-        for rows in splits.values():
+        for rows in given.values():
             free = free[~np.isin(self._objects(free), self._objects(rows))]
-        if len(own["train"]) and not len(self._of_chosen_classes(splits.get("train", free))):
+        if len(own["train"]) and not len(self._of_chosen_classes(given.get("train", free))):
             raise UsageError(f"There is no training image of the classes {self.classes}.")
 
-        if "test" not in splits and self.test_split is not None:
-            with _blaming("test_split", self.test_split):
-                free, splits["test"] = self._hold_out(free, self.test_split, is_given=self.is_test_split_given)
-        if self.fold is not None:
-            with _blaming("fold", self.fold):
-                numbers = fold_numbers(self.index.labels[free], self.fold[1], self.seed, self._known_objects(free))
-            free, splits["val"] = free[numbers != self.fold[0]], free[numbers == self.fold[0]]
-        elif "val" not in splits and (len(own["train"]) or self.val_split):
-            assert not isinstance(self.val_split, str)
-            has_size = self.val_split is None and self.sizes["val"] is not None
-            needed = self.index.labels[self._draw(free, "val")] if has_size else None
-            with _blaming("val_split", self.val_split):
-                size = DEFAULT_VAL_SPLIT if self.val_split is None else self.val_split
-                free, splits["val"] = self._hold_out(free, size, is_given=self.val_split is not None, needed=needed)
-        splits.setdefault("train", free)
-        return {name: self._draw(splits.get(name, free[:0]), name) for name in own}
+        cuts_test = "test" not in given and options.test_split is not None and len(own["train"]) > 0
+        cuts_val = "val" not in given and bool(len(own["train"]) or options.val_split)
+        parts = options.fold[1] if options.fold is not None else 1 + (cuts_val and options.val_split != 0)
+        least = parts + bool(cuts_test and options.test_split)
+        copies = None if self.copies == "ignored" else groups_of_copies(self.store, least)
+        groups = copies if self.copies == "kept together" else None
+        for rows in given.values() if groups is not None else ():
+            free = free[~np.isin(groups[free], groups[rows])]  # type: ignore[index]
 
-    def _refuse_conflicts(self, own: Mapping[str, np.ndarray]) -> None:
-        if self.val_split == "folder" and not len(own["val"]):
+        cut = {}
+        if cuts_test:
+            with _blaming("test_split", options.test_split):
+                free, cut["test"] = self._hold_out(
+                    free, options.test_split or 0, options.is_test_split_given, groups, parts
+                )
+        if options.fold is not None:
+            with _blaming("fold", options.fold):
+                together = groups if groups is not None else self.index.objects
+                numbers = fold_numbers(
+                    self.index.labels[free], options.fold[1], options.seed, None if together is None else together[free]
+                )
+            free, cut["val"] = free[numbers != options.fold[0]], free[numbers == options.fold[0]]
+        elif cuts_val:
+            assert not isinstance(options.val_split, str)
+            has_size = options.val_split is None and options.sizes["val"] is not None
+            needed = self.index.labels[self._draw(free, "val")] if has_size else None
+            with _blaming("val_split", options.val_split):
+                size = DEFAULT_VAL_SPLIT if options.val_split is None else options.val_split
+                free, cut["val"] = self._hold_out(free, size, options.val_split is not None, groups, 1, needed)
+        pools = {"train": free, **given, **cut}
+        drawn = {name: self._draw(pools.get(name, free[:0]), name) for name in own}
+        return self._with_copies_reported(Splits(drawn, cut), copies if self.copies == "dropped" else None)
+
+    def _with_copies_reported(self, splits: Splits, to_drop: np.ndarray | None) -> Splits:
+        rows, notices = splits.rows, []
+        for name in splits.cut:
+            if to_drop is not None and (is_copy := np.isin(to_drop[rows[name]], to_drop[rows["train"]])).any():
+                notices.append(
+                    f"{is_copy.sum():,} {name} images are left out, since the run trained on copies of them."
+                )
+                rows[name] = rows[name][~is_copy]
+        for one, other, sentence in copies_across(self.store, rows) if self.copies != "ignored" else []:
+            are_ours = other in splits.cut and (one == "train" or one in splits.cut)
+            reason = "There are too few different images to keep apart" if are_ours else "The splits stay as given"
+            notices.append(f"{sentence} {reason}, so the scores may be too high.")
+        if notices:
+            warn(" ".join(notices))
+        return splits
+
+    def _given(self, own: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The splits that the dataset comes with, and those that the user has named."""
+        options = self.options
+        if options.val_split == "folder" and not len(own["val"]):
             raise UsageError('`val_split="folder"` needs validation images that come with the data, but it has none.')
-        if len(own["val"]) and (self.fold is not None or self.val_split not in (None, "folder")):
+        if len(own["val"]) and (options.fold is not None or options.val_split not in (None, "folder")):
             raise UsageError("The data comes with validation images, so `val_split` and `fold` cannot apply. Drop one.")
+        given = {name: rows for name, rows in own.items() if name != "train" and len(rows)}
+        for name, indices in options.indices.items():
+            if indices is not None:
+                source = given.get(name, own["train"])
+                given[name] = source[_checked_indices(f"{name}_indices", indices, len(source))]
+        if "test" in given and options.is_test_split_given and options.test_split:
+            raise UsageError(f"The test images are given, so `test_split={options.test_split}` cannot apply. Drop it.")
+        self._refuse_overlap(given)
+        return given
 
     def _objects(self, rows: np.ndarray) -> np.ndarray:
         """What each of `rows` shows. Unless the dataset knows better, each image is an object of its own."""
         return rows if self.index.objects is None else self.index.objects[rows]
-
-    def _known_objects(self, rows: np.ndarray) -> np.ndarray | None:
-        return None if self.index.objects is None else self.index.objects[rows]
 
     def _refuse_overlap(self, splits: Mapping[str, np.ndarray]) -> None:
         for (one, rows), (other, other_rows) in itertools.combinations(splits.items(), 2):
@@ -128,26 +147,37 @@ class Plan:
     def _draw(self, rows: np.ndarray, split: str) -> np.ndarray:
         """Those of `rows` that are of the chosen classes, or a draw from them if the split has a size."""
         pool, labels = self._of_chosen_classes(rows), self.index.labels
-        if (size := self.sizes[split]) is None:
+        if (size := self.options.sizes[split]) is None:
             return pool
         present = np.intersect1d(labels[: self.index.num_train or None], self.classes).tolist()
         with _blaming(f"{split}_size", size):
-            wanted = present if self.stratified and size >= len(present) and len(pool) else None
-            return pool[select_indices(labels[pool], size, wanted, self.stratified, self.seed)]
+            wanted = present if self.options.stratified and size >= len(present) and len(pool) else None
+            return pool[select_indices(labels[pool], size, wanted, self.options.stratified, self.options.seed)]
 
     def _hold_out(
-        self, pool: np.ndarray, size: float, *, is_given: bool, needed: np.ndarray | None = None
+        self,
+        pool: np.ndarray,
+        size: float,
+        is_given: bool,
+        groups: np.ndarray | None,
+        reserve: int,
+        needed: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """What stays of `pool`, and what is held out."""
         # A fraction is cut from all classes, so that `classes` cannot move a training image into another split.
         pool = self._of_chosen_classes(pool) if isinstance(size, numbers.Integral) and size else pool
-        is_spare = self.indices["train"] is not None  # the training images are given, so all of `pool` may go
+        is_spare = self.options.indices["train"] is not None  # the training images are given, so all of `pool` may go
         if is_spare and (size := as_count(size, self.index.num_train)) >= len(pool):
             if is_given and size > len(pool):
                 raise UsageError(f"the indices that you gave leave only {len(pool):,} images.")
             return pool[:0], pool
+        labels, objects, copies = self.index.labels[pool], None, None
+        if groups is not None:
+            labels, copies = one_label_each(labels, groups[pool]), groups[pool]
+        if self.index.objects is not None:
+            objects = self.index.objects[pool] if copies is None else copies
         kept, held = hold_out(
-            self.index.labels[pool], size, self.seed, needed=needed, objects=self._known_objects(pool)
+            labels, size, self.options.seed, needed=needed, objects=objects, copies=copies, reserve=reserve
         )
         if not is_spare and not len(self._of_chosen_classes(pool[kept])):
             raise UsageError("it leaves none to train on.")

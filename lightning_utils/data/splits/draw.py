@@ -4,7 +4,6 @@
 for `Generator`. A split that moved would put training images into an old checkpoint's validation set.
 """
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_utils._common.arguments import whole_number
-from lightning_utils._common.errors import UsageError, WrongTypeError
+from lightning_utils._common.arguments import check_size, whole_number
+from lightning_utils._common.errors import UsageError
 
 
 def as_labels(labels: Any) -> np.ndarray:
@@ -22,14 +21,6 @@ def as_labels(labels: Any) -> np.ndarray:
     if array.ndim != 1:
         raise UsageError(f"`labels` must have one dimension, got shape {array.shape}.")
     return array
-
-
-def check_size(name: str, size: object) -> None:
-    """Raise unless `size` is a count, or a fraction between 0 and 1."""
-    if isinstance(size, bool) or not isinstance(size, numbers.Real):
-        raise WrongTypeError(f"`{name}` must be a fraction or a count, got {size!r}.")
-    if not 0 <= float(size) <= (math.inf if isinstance(size, numbers.Integral) else 1):
-        raise UsageError(f"`{name}` must be a fraction between 0 and 1, or a whole count, got {size}.")
 
 
 def as_count(size: float, total: int) -> int:
@@ -147,7 +138,14 @@ def fold_numbers(labels: np.ndarray, count: int, seed: int, objects: np.ndarray 
 
 
 def hold_out(
-    labels: np.ndarray, size: float, seed: int, *, needed: np.ndarray | None = None, objects: np.ndarray | None = None
+    labels: np.ndarray,
+    size: float,
+    seed: int,
+    *,
+    needed: np.ndarray | None = None,
+    objects: np.ndarray | None = None,
+    copies: np.ndarray | None = None,
+    reserve: int = 1,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices that stay, and those of a part held out in the class proportions.
 
@@ -158,6 +156,8 @@ def hold_out(
         needed: Labels that the part must have room for, whatever `size` says.
         objects: The object that each sample shows. No object then lies on both sides: a fraction counts each
             class's objects, and a count leaves the spare views of its last objects unused.
+        copies: In the place of that, a number that copies of one sample share. They lie on one side.
+        reserve: So many different samples of each class stay, whatever their copies.
     """
     count = as_count(size, len(labels))
     if count >= len(labels):
@@ -182,6 +182,29 @@ def hold_out(
                     f"class {labels[indices[0]]} has too few objects ({len(first)}) to hold some out and train "
                     'on the rest. Hold out less, or pass `split_by="image"`.'
                 )
+        elif copies is not None:
+            order, cut = _groups_first(
+                copies[indices], share, reserve, is_exact := need or isinstance(size, numbers.Integral)
+            )
+            if is_exact and cut < share:
+                raise UsageError(f"class {labels[indices[0]]} has too few images that are no copies of each other.")
+            indices, share = indices[order], share if is_exact else cut
         held.append(indices[:share])
         kept.append(indices[cut:])
     return _join(kept), _join(held)
+
+
+def _groups_first(groups: np.ndarray, room: int, reserve: int, must_fill: object) -> tuple[np.ndarray, int]:
+    """An order that begins with whole groups, the first that fit into `room`, and how many samples those have."""
+    _, first, which, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    taken: list[int] = []
+    passed_over: list[int] = []
+    for group in np.argsort(first).tolist():
+        if room and len(taken) < len(first) - reserve:
+            (taken if sizes[group] <= room else passed_over).append(group)
+            room -= sizes[group] * (sizes[group] <= room)
+    if room and passed_over and len(taken) < len(first) - reserve and (must_fill or not taken):
+        taken.append(min(passed_over, key=sizes.__getitem__))
+    turn = np.full(len(first), len(taken))
+    turn[taken] = np.arange(len(taken))
+    return np.argsort(turn[which], kind="stable"), int(sizes[taken].sum())

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image
 from torch import Generator, Tensor
 from torchvision.transforms import functional
@@ -23,9 +22,14 @@ Form = Literal["PIL image", "array", "uint8 tensor", "float tensor"]
 @contextmanager
 def borrowed_generators(seed: int = 0) -> Iterator[None]:
     """Seed the global generators, which are all that a per-image transform knows, and put them back afterwards."""
-    with isolate_rng(include_cuda=False):
+    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
         seed_generators(seed)
         yield
+    finally:  # which Lightning's `isolate_rng` lacks
+        torch.set_rng_state(before[0])
+        np.random.set_state(before[1])
+        random.setstate(before[2])
 
 
 def seed_generators(seed: int) -> None:

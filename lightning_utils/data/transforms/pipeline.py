@@ -15,13 +15,17 @@ from lightning_utils.data.transforms.base import BatchTransform
 from lightning_utils.data.transforms.containers import Images, run
 from lightning_utils.data.transforms.per_image import PerImage
 from lightning_utils.data.transforms.spatial import Crop
+from lightning_utils.data.transforms.views import Sizing
 
 
 class Pipeline:
-    """Runs batch transforms in turn, each on a stream of random numbers of its own."""
+    """Runs batch transforms in turn, each on a stream of random numbers of its own.
 
-    def __init__(self, steps: Sequence[BatchTransform]) -> None:
-        self.steps = list(steps)
+    `sizing` gives evaluation the size that they give training, if that is another than the dataset's and they tell how.
+    """
+
+    def __init__(self, steps: Sequence[BatchTransform], sizing: Sizing | None = None) -> None:
+        self.steps, self.sizing = list(steps), sizing
 
     @classmethod
     def of(cls, transforms: object, sample: Tensor, num_classes: int, size: tuple[int, int]) -> "Pipeline":
@@ -38,7 +42,8 @@ class Pipeline:
                 "`num_workers` may help. A function of your own is fastest as a BatchTransform."
             )
         needs_crop = sample.shape[1:] == translation.sample.shape[1:] != size
-        return cls([Crop(size)] * needs_crop + translation.steps)
+        keeps_the_size = needs_crop or translation.sample.shape[1:] == size
+        return cls([Crop(size)] * needs_crop + translation.steps, None if keeps_the_size else translation.sizing)
 
     @property
     def needs_cpu(self) -> bool:

@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lightning_utils._common.errors import WrongTypeError, warn
+from lightning_utils.data.pixels import to_bytes
 from lightning_utils.data.transforms.base import BatchTransform
 from lightning_utils.data.transforms.batch_forms import BATCH_FORMS, NoBatchForm, Place
 from lightning_utils.data.transforms.containers import Chain, Choice, run
@@ -23,6 +26,8 @@ from lightning_utils.data.transforms.per_image import (
     generator_states,
     in_form,
 )
+from lightning_utils.data.transforms.photometric import Always
+from lightning_utils.data.transforms.views import Sizing
 
 _CHAINS = (v1.Compose, v2.Compose, nn.Sequential)
 _FROM_PILLOW = (v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage)
@@ -39,6 +44,10 @@ _NEED_FLOATS = (
 _TAKE_BYTES = {kind for api in (v1, v2) for kind in vars(api).values() if inspect.isclass(kind)} - set(_NEED_FLOATS)
 
 
+def _in_levels(images: Tensor) -> Tensor:
+    return to_bytes(images).float()
+
+
 class Translation:
     """Follows a list as torchvision would run it, to know the form that each transform expects its image in.
 
@@ -49,6 +58,7 @@ class Translation:
         steps: The batch transforms.
         sample: One image, which has been through them. A transform that cannot work fails on it at once.
         notices: For each transform that has no batch form, its name and why.
+        sizing: How to bring other images to the size of that sample without drawing, or None if that is not known.
     """
 
     def __init__(self, transforms: object, sample: Tensor, num_classes: int) -> None:
@@ -57,17 +67,46 @@ class Translation:
         everything = list(walk(transforms))
         self.form: Form = "PIL image" if any(isinstance(each, _FROM_PILLOW) for each in everything) else "uint8 tensor"
         self.states_forms = any(isinstance(each, _FROM_PILLOW + _TO_DTYPE) for each in everything)
+        self._reshaping: list[tuple[Any, Form, torch.Size, torch.Size]] = []  # with its form, and both shapes
         self.steps = self._translated(transforms)
+        self.sizing = self._sizing(sample.shape)
 
     def _translated(self, transform: Any) -> list[BatchTransform]:
-        kind = type(transform)
-        if isinstance(transform, Sequence | nn.ModuleList) or kind in _CHAINS:
+        if isinstance(transform, Sequence | nn.ModuleList) or type(transform) in _CHAINS:
             return [step for each in getattr(transform, "transforms", transform) for step in self._translated(each)]
+        earlier, form, shape, steps = list(self._reshaping), self.form, self.sample.shape, self._steps_of(transform)
+        self._reshaping = earlier + [(transform, form, shape, self.sample.shape)] * (shape != self.sample.shape)
+        return steps
+
+    def _sizing(self, shape: torch.Size) -> Sizing | None:
+        """Each resizing scales the whole image, and a crop of the centre does the rest."""
+        size, mode, is_padded_with_zeros = np.array(shape[1:], float), "bilinear", True
+        for each, form, before, after in self._reshaping:
+            name, ratio = type(each).__name__ if type(each) in BATCH_FORMS else "", np.divide(after[1:], before[1:])
+            if name in ("Resize", "RandomResizedCrop"):
+                size *= ratio if name == "Resize" else ratio.max()
+                with suppress(NoBatchForm):
+                    mode = Place(form, True, 0, True).resampling(each.interpolation, True)[0]
+            elif name in ("Pad", "RandomCrop"):
+                is_even = name == "RandomCrop" or np.size(each.padding) <= 2
+                is_padded_with_zeros &= is_even and each.padding_mode == "constant" and not np.any(each.fill)
+            elif name != "CenterCrop":
+                return None
+        crop, resized = list(self.sample.shape[1:]), size.round().astype(int).tolist()
+        if not is_padded_with_zeros and np.greater(crop, resized).any():
+            return None
+        return Sizing(crop, None if resized == list(shape[1:]) else resized, mode)
+
+    def _steps_of(self, transform: Any) -> list[BatchTransform]:
+        kind = type(transform)
         if isinstance(transform, BatchTransform):
             return [self._tried_on_sample(transform)]
         if (form := self._converts_to(transform)) is not None:
             self.form = form
             return []
+        if kind is v2.ToDtype and transform.dtype == torch.float32:  # from bytes, and without scaling
+            self.form = "float tensor"
+            return [self._tried_on_sample(Always(_in_levels))]
         if kind in (v1.RandomApply, v2.RandomApply):
             return [self._choice([transform.transforms, []], [transform.p, 1 - transform.p])]
         if kind in (v1.RandomChoice, v2.RandomChoice):

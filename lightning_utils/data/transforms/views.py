@@ -1,16 +1,42 @@
-"""The fixed crops that images are evaluated on."""
+"""The fixed views that images are evaluated on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms.functional import center_crop, five_crop
 
+from lightning_utils.data.transforms.kernels.warps import resize
+
 CROP_COUNTS = (1, 2, 5, 10)
 _MOST_PADDING = 4
 
 
-def evaluation_crops(images: Tensor, count: int, size: tuple[int, int] | None) -> Tensor:
-    """`(N, count, C, H, W)`: the centre crop of `size` and its mirror, or the crops of `FiveCrop` or `TenCrop`.
+@dataclass(frozen=True)
+class Sizing:
+    """From the size in which images are kept to that which a network gets. A description holds these fields."""
+
+    crop: Sequence[int]  # around the centre, and filled up with zeros
+    resize: Sequence[int] | None = None  # before that
+    mode: str = "bilinear"
+
+
+def views_of(images: Tensor, sizing: Sizing | None, count: int = 1) -> Tensor:
+    """The central view of each image or, as `(N, count, C, H, W)`, several."""
+    size = None if sizing is None else list(sizing.crop)
+    if sizing is not None and sizing.resize is not None:
+        images = resize(images, sizing.resize, sizing.mode, antialias=True)
+    if size is not None and (
+        count == 1 or size == [*images.shape[2:]] or size[0] > images.shape[2] or size[1] > images.shape[3]
+    ):
+        images, size = center_crop(images, size).contiguous(), None
+    return images if count == 1 else _crops(images, count, size)
+
+
+def _crops(images: Tensor, count: int, size: Sequence[int] | None) -> Tensor:
+    """The centre crop of `size` and its mirror, or the crops of `FiveCrop` or `TenCrop`.
 
     Without a `size` the crops are as large as the images, which are padded with zeros as for training.
     """
