@@ -21,9 +21,9 @@ _THINNEST = 16  # an image that would be resized to more times the result's area
 
 
 def readable_formats() -> list[str]:
-    """The formats that Pillow decodes, with those of the plugins that the user has registered."""
+    """The formats that Pillow decodes, with those of the user's plugins. The commonest are tried first."""
     Image.init()
-    return [name for name in Image.ID if name not in _NOT_DECODED]
+    return sorted((name for name in Image.ID if name not in _NOT_DECODED), key=lambda name: name not in ("JPEG", "PNG"))
 
 
 def open_image(file: IO[bytes], formats: list[str]) -> Image.Image:
@@ -110,7 +110,9 @@ class Decoding:
             return narrow
         if image.mode in ("I", "F"):
             raise UsageError("its 32-bit pixels have no known range")
-        if any(";16" in str(tile[3]) and "BGR" not in str(tile[3]) for tile in getattr(image, "tile", None) or ()):
+        if image.format != "JPEG" and any(
+            ";16" in str(tile[3]) and "BGR" not in str(tile[3]) for tile in getattr(image, "tile", None) or ()
+        ):
             # Of 16 bits of colour, Pillow keeps the upper 8.
             if self.bits not in (None, 16):
                 raise UsageError("Pillow reads only the upper half of 16-bit colour, so `bits` cannot apply to it")

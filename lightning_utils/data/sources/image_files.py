@@ -14,7 +14,7 @@ from PIL import Image, UnidentifiedImageError
 from lightning_utils._common.errors import FileValueError, UsageError
 from lightning_utils.data.facts import Facts
 from lightning_utils.data.sources.decoding import Decoding, WrongSize, open_image, readable_formats, size_of
-from lightning_utils.data.sources.files import Files, damaged, is_image
+from lightning_utils.data.sources.files import SMALL_BYTES, Files, damaged, is_image
 from lightning_utils.data.sources.parallel import map_on_all_cores
 from lightning_utils.data.sources.remarks import Remarks
 from lightning_utils.data.sources.store import fingerprint
@@ -98,7 +98,7 @@ class _Decoder:
         try:
             for name, where, source in chunk:
                 with _opened(where, source) as file:
-                    of_the_file = fingerprint(file if isinstance(source, str) else source)
+                    of_the_file = fingerprint(file)
                     pixels = self.decoding.pixels(open_image(file, self.formats), where, remarks)
                 results.append((name, pixels, fingerprint(pixels), of_the_file))
         except (ValueError, OSError) as error:  # a worker that raises would add its traceback to the message
@@ -109,7 +109,9 @@ class _Decoder:
 @contextmanager
 def _opened(where: str, source: str | bytes) -> Iterator[IO[bytes]]:
     """The file, for a block whose errors name it."""
-    with open(source, "rb") if isinstance(source, str) else io.BytesIO(source) as file:
+    with open(source, "rb", buffering=0) if isinstance(source, str) else io.BytesIO(source) as stream:
+        is_small = isinstance(source, str) and os.fstat(stream.fileno()).st_size <= SMALL_BYTES
+        file: IO[bytes] = io.BytesIO(stream.read()) if is_small else stream  # which is faster to parse
         try:
             yield file
         except WrongSize as error:

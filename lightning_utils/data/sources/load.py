@@ -206,9 +206,9 @@ def _refuse_shared_items(datasets: Sequence[Items]) -> None:
 
 
 def _refuse_shared_files(index: Index) -> None:
-    if index.num_train in (0, len(index.labels)) and not index.num_val:
-        return
-    paths = {split: set(index.paths(rows) or ()) for split, rows in index.own_rows().items()}
+    paths = {
+        split: set(index.paths(rows) or ()) for split, rows in index.own_rows().items() if len(rows) < len(index.labels)
+    }
     for one, other in itertools.combinations(paths, 2):
         if shared := paths[one] & paths[other]:
             raise _overlap(one, other, len(shared), min(shared))
