@@ -1,6 +1,5 @@
 """The DataModule that all of ours derive from."""
 
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -26,7 +25,7 @@ from lightning_utils.data.facts import Facts, height_and_width
 from lightning_utils.data.loading.dataset import ImageSplit, sample_batch
 from lightning_utils.data.loading.loader import Loaders
 from lightning_utils.data.loading.samplers import draw_seed
-from lightning_utils.data.options import SPLITS, ServingOptions, Split, SplitOptions
+from lightning_utils.data.options import SPLITS, ServingOptions, Split, SplitOptions, is_setting
 from lightning_utils.data.pixels import Statistics, measure
 from lightning_utils.data.preparation import preparation_of
 from lightning_utils.data.preview import show_batch
@@ -158,7 +157,7 @@ class ImageDataModule(LightningDataModule):
         super().__init__()
         self._run_seed: int | None = None
         self._inherited = Inherited()
-        self._targets: dict[str, Targets] = {}
+        self._edited_targets: dict[str, Targets] = {}
         self.batch_size = whole_number("batch_size", self.batch_size)
         self.num_workers = whole_number("num_workers", self.num_workers, 0)
         self.seed = whole_number("seed", self.seed, 0)
@@ -226,7 +225,7 @@ class ImageDataModule(LightningDataModule):
     def _plain_options(self, *names: str) -> dict[str, Any]:
         """Those of `names`, and the public attributes that a subclass has added, as far as they are no data."""
         common = ImageDataModule.__dataclass_fields__.keys() | vars(LightningDataModule()).keys()
-        own = {name: x for name, x in vars(self).items() if name not in common and name[0] != "_" and _is_setting(x)}
+        own = {name: x for name, x in vars(self).items() if name not in common and name[0] != "_" and is_setting(x)}
         options = plain({name: getattr(self, name) for name in names} | own)
         return {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
 
@@ -305,14 +304,14 @@ class ImageDataModule(LightningDataModule):
     # Splits
 
     @cached_property
-    def _splits(self) -> Splits:
+    def _cut_splits(self) -> Splits:
         copies: Any = "dropped" if self._inherited.is_cut_as_0_2 else "kept together"
         cutter = Cutter(self._store, self._classes, self._split_options, copies if self._minds_copies else "ignored")
         return cutter.splits()
 
     @property
     def _rows(self) -> dict[str, np.ndarray]:
-        return self._splits.rows
+        return self._cut_splits.rows
 
     @cached_property
     def _serving(self) -> Serving:
@@ -327,15 +326,15 @@ class ImageDataModule(LightningDataModule):
             size=self.dims[1:],
             measured=(self.mean, self.std) if self.normalize else None,
             trained_sizing=Sizing(**inherited.sizing) if inherited.sizing else None,
-            targets=self._targets,
+            targets=self._edited_targets,
         )
 
-    def _split(self, name: Split) -> ImageSplit:
+    def _served_split(self, name: Split) -> ImageSplit:
         self._store.remarks.check()
         return self._serving.split(name)
 
-    def _checked(self, name: Split) -> ImageSplit:
-        split = getattr(self, f"dataset_{name}") if name in SPLITS else self._split(name)
+    def _checked_split(self, name: Split) -> ImageSplit:
+        split = getattr(self, f"dataset_{name}") if name in SPLITS else self._served_split(name)
         if not isinstance(split, ImageSplit):
             raise WrongTypeError(
                 f"A subclass that replaces `dataset_{name}` must write its own `{name}_dataloader` too."
@@ -346,17 +345,17 @@ class ImageDataModule(LightningDataModule):
     @property
     def dataset_train(self) -> ImageSplit:
         """The training images in use, as an ordinary dataset."""
-        return self._split("train")
+        return self._served_split("train")
 
     @property
     def dataset_val(self) -> ImageSplit:
         """The validation images in use."""
-        return self._split("val")
+        return self._served_split("val")
 
     @property
     def dataset_test(self) -> ImageSplit:
         """The test images in use."""
-        return self._split("test")
+        return self._served_split("test")
 
     @property
     def num_samples(self) -> int:
@@ -369,7 +368,7 @@ class ImageDataModule(LightningDataModule):
 
     def show_batch(self, split: Split = "train", *, max_images: int = 32) -> "Figure":
         """Draw a labelled grid of images from `split` as the model gets them, but in their true colours."""
-        images = self._checked(split)
+        images = self._checked_split(split)
         mean, std = images.statistics or (None, None)
         batch = sample_batch(images, whole_number("max_images", max_images), self.seed)
         return show_batch([batch], class_names=self.class_names, mean=mean, std=std, max_images=max_images)
@@ -397,7 +396,7 @@ class ImageDataModule(LightningDataModule):
                 self._inherited = replace(self._inherited, class_names=None, labels=None)
 
     def _forget(self, *, with_images: bool) -> None:
-        for derived in ("_classes", "_splits", "_statistics", "_serving", *["_store"] * with_images):
+        for derived in ("_classes", "_cut_splits", "_statistics", "_serving", *["_store"] * with_images):
             vars(self).pop(derived, None)
 
     def __iter__(self) -> NoReturn:
@@ -410,7 +409,7 @@ class ImageDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         if (trainer := self._running_trainer) is None:
-            self._split("train")
+            self._served_split("train")
             return
         check_lightning(trainer, "progress")
         self._follow(Description(), is_new_run=True)
@@ -433,7 +432,8 @@ class ImageDataModule(LightningDataModule):
         state = STATE.read(state_dict, f"The checkpoint's {type(self).__name__} state")
         if state["run_seed"] is not None:
             self._run_seed = state["run_seed"]
-        if not self._running_trainer and (changed := changed_options(state["options"], self.state_dict()["options"])):
+        stored = {name: value for name, value in state["options"].items() if name in self.__dataclass_fields__}
+        if not self._running_trainer and (changed := changed_options(stored, self._plain_options(*_NOTED_OPTIONS))):
             raise UsageError(f"A checkpoint does not restore a DataModule's options. Pass those of its run: {changed}.")
 
     def train_dataloader(self) -> DataLoader:
@@ -442,16 +442,18 @@ class ImageDataModule(LightningDataModule):
             self._to_score("val")
         self._follow_the_trainer()
         seed = self._run_seed if trainer else None
-        return self._loaders.train(self._checked("train"), shuffle=self.shuffle, drop_last=self.drop_last, seed=seed)
+        return self._loaders.train(
+            self._checked_split("train"), shuffle=self.shuffle, drop_last=self.drop_last, seed=seed
+        )
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         return [] if (split := self._to_score("val")) is None else self._loaders.evaluation(split)
 
     def test_dataloader(self) -> DataLoader:
-        return self._loaders.evaluation(self._to_score("test") or self._checked("test"))
+        return self._loaders.evaluation(self._to_score("test") or self._checked_split("test"))
 
     def predict_dataloader(self) -> DataLoader:
-        return self._loaders.prediction(self._to_score("test") or self._checked("test"))
+        return self._loaders.prediction(self._to_score("test") or self._checked_split("test"))
 
     @property
     def _running_trainer(self) -> Trainer | None:
@@ -464,8 +466,8 @@ class ImageDataModule(LightningDataModule):
         provenance = self._provenance(self._follow_the_trainer())
         if not len(self._rows[name]):
             return None
-        provenance.check_unseen(name, self._splits, reports=self._minds_copies)
-        return self._checked(name)
+        provenance.check_unseen(name, self._cut_splits, reports=self._minds_copies)
+        return self._checked_split(name)
 
     def _provenance(self, known: Description) -> Provenance:
         return Provenance(known, self._store, self._own_names, self._plain_options(*_NOTED_OPTIONS))
@@ -485,7 +487,7 @@ class ImageDataModule(LightningDataModule):
 
     def _description(self) -> Description:
         """What a fit on this data makes of the weights."""
-        trained_on = self._provenance(self._follow_the_trainer()).after(self._splits, self._inherited)
+        trained_on = self._provenance(self._follow_the_trainer()).after(self._cut_splits, self._inherited)
         return Description(data=self._preparation(), trained_on=trained_on)
 
     def _preparation(self) -> Preparation:
@@ -501,20 +503,3 @@ class ImageDataModule(LightningDataModule):
         rows = self._rows["train"]
         selected = tensor_digest([torch.tensor(rows), self._serving.split("train").targets])
         return {**options, **self._plain_options(), "training_set": f"{len(rows)} images, {selected[:8]}"}
-
-
-class GivenClassNames:
-    """The `class_names` field: it is assigned the names of all classes, and returns those of the classes in use."""
-
-    def __get__(self, module: ImageDataModule | None, owner: type) -> Any:
-        return None if module is None else list(module._inherited.class_names or module._own_names)
-
-    def __set__(self, module: Any, names: Sequence[str] | None) -> None:
-        module._given_names = None if names is None else [str(name) for name in names]
-
-
-def _is_setting(value: object) -> bool:
-    """Whether `value` is a number or a word, or a few of them, as opposed to data."""
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return len(value) <= 16 and all(isinstance(item, str | numbers.Number) for item in value)
-    return value is None or isinstance(value, str | numbers.Number | np.bool_)

@@ -124,3 +124,10 @@ class ServingOptions:
             return measured, True
         own, shared = (self._normalizations[option] for option in (f"{split}_transforms", "augment"))
         return own or shared, bool(shared and not own and split != "train")
+
+
+def is_setting(value: object) -> bool:
+    """Whether `value` is a number or a word, or a few of them, as opposed to data."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return len(value) <= 16 and all(isinstance(item, str | numbers.Number) for item in value)
+    return value is None or isinstance(value, str | numbers.Number | np.bool_)

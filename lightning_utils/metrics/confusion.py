@@ -107,14 +107,16 @@ class _ConfusionMetric(CountingMetric):
             return super().forward(preds, target)
         if getattr(self._counts, "_holder", None) != id(self):
             setattr(self, self._state_name, self._counts.clone())
-        self.update(preds, target)
-        predicted, target, kept = self._pairs(preds, target)
-        is_chosen = torch.zeros(self.num_classes + 1, dtype=torch.bool, device=target.device)
-        is_chosen[to_device(np.array(self.classes, np.int64), target.device)] = True
-        counted = is_chosen[(predicted, target)[self._pooled_over]] & (True if kept is None else kept)
-        self._forward_cache = self._nan_unless_labels_valid(
-            fraction((counted & (predicted == target)).sum(), counted.sum())
-        )
+        earlier, self.label_bounds = self.label_bounds, torch.zeros_like(self.label_bounds)
+        try:
+            self.update(preds, target)
+            predicted, target, kept = self._pairs(preds, target)
+            is_chosen = to_device(np.bincount(self.classes, minlength=self.num_classes + 1), target.device)
+            counted = is_chosen[(predicted, target)[self._pooled_over]] * (1 if kept is None else kept.long())
+            result = fraction(counted.masked_fill(predicted != target, 0).sum(), counted.sum())
+            self._forward_cache = self._nan_unless_labels_valid(result)
+        finally:
+            self.label_bounds = self.label_bounds.maximum(earlier)
         return self._forward_cache
 
     def update(self, preds: Tensor, target: Tensor) -> None:

@@ -49,7 +49,6 @@ def windows_files(monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("replace", "rename", "unlink", "remove"):
             patch.setattr(os, name, refusing(getattr(os, name), is_in_use))
-        patch.setattr(Path, "unlink", refusing(Path.unlink, is_in_use))  # Python 3.10's does not look `os.unlink` up
         patch.setattr(atomic, "_PAUSES", (0, 0))
         yield
 
@@ -72,11 +71,11 @@ def test_a_cache_is_rebuilt_while_the_old_one_is_mapped(windows_files, user_cach
     formats.write("d", formats.cifar10("binary"))
     old, new = with_first_label(1), with_first_label(2)
     assert (old[0][1], new[0][1]) == (1, 2)
-    assert len(list(user_cache.glob("*.images"))) == 2
+    assert len(list(user_cache.glob("*.npy"))) == 2
     del old, new
     gc.collect()
     assert with_first_label(3)[0][1] == 3
-    assert len(list(user_cache.glob("*.images"))) == 1
+    assert len(list(user_cache.glob("*.npy"))) == 1
 
 
 def test_a_save_waits_for_a_reader_but_not_for_ever(windows_files, monkeypatch):

@@ -18,11 +18,11 @@ _DRAWS = 15  # of each probe
 class _Probe:
     shape: tuple[int, ...]
     levels: Tensor  # what black and white become in each channel, before the normalization that we know of
-    is_faint: bool  # as after a second division by 255
+    is_squeezed: bool  # by a second division by 255, or by a transform that clips after a Normalize
 
     @property
     def is_in_unit_range(self) -> bool:
-        return not self.is_faint and bool(self.levels.clamp(*NOISY_UNIT_RANGE).equal(self.levels))
+        return not self.is_squeezed and bool(self.levels.clamp(*NOISY_UNIT_RANGE).equal(self.levels))
 
     @property
     def range(self) -> str:
@@ -79,10 +79,12 @@ def _probed(split: ImageSplit) -> _Probe:
     )
     store = replace(split.store, pixels=(is_white.to(kept.dtype) * white(kept)).expand(2, *kept.shape[1:]).contiguous())
     levels, labels = [], torch.zeros(_DRAWS, dtype=torch.long, device="cpu")
+    is_clipped = False
     for row in range(2):
         images = sample_batch(replace(split, store=store, rows=np.full(_DRAWS, row), labels=labels, crops=1), _DRAWS)[0]
         if split.statistics is not None:
             mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in split.statistics)
+            is_clipped |= bool(row == 0 and images.min() >= 0 and (mean / std).max() > 0.1)
             images = images * std + mean
         levels.append(images.transpose(0, 1).flatten(1).nan_to_num().median(1).values)
-    return _Probe(tuple(images.shape[1:]), torch.stack(levels), bool(0 < images.abs().max() < 2 / 255))
+    return _Probe(tuple(images.shape[1:]), torch.stack(levels), is_clipped or bool(0 < images.abs().max() < 2 / 255))

@@ -5,8 +5,8 @@ from os import PathLike
 from typing import Any
 
 from lightning_utils._common.errors import UsageError
-from lightning_utils.data.base import GivenClassNames
 from lightning_utils.data.facts import Facts
+from lightning_utils.data.sets.given_names import GivenClassNames
 from lightning_utils.data.sets.photos import PhotoDataModule
 from lightning_utils.data.sources.contents import Contents
 

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from lightning_utils._common.errors import UsageError
-from lightning_utils.data.base import GivenClassNames, ImageDataModule
+from lightning_utils.data.base import ImageDataModule
 from lightning_utils.data.facts import Facts
+from lightning_utils.data.sets.given_names import GivenClassNames
 from lightning_utils.data.sources.contents import Contents, Samples
 
 
