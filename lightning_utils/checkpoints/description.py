@@ -3,21 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_utils._common.arguments import name_of
 from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.networks import Networks, check_variants, networks_in_model, networks_in_state
-from lightning_utils.checkpoints.trained_on import TrainedOn, to_text
+from lightning_utils.checkpoints.trained_on import Marks, TrainedOn, still_marked, to_text
 
 KEY = "description"  # in a checkpoint, in a DataModule's state, in a packed file's notes and in an ONNX file's metadata
 FORMAT = Format("The description")
+_MEMORY = "_lightning_utils_data"  # an attribute of a model
 _DECODING_OF_0_2 = {"exif": False, "background": "ignore", "bits": 16}  # what None stood for
 _PREPARATION = Format("The description of the images")  # which 0.2 stored in the place of all this
-_REMEMBERED: "WeakKeyDictionary[nn.Module, tuple[Description, dict[str, Any]]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,22 +174,21 @@ def _networks_in_options(options: Mapping[str, Any]) -> Networks:
     return {"": {"class": net["class_path"].rpartition(".")[2], "arguments": arguments, "is_edited": False}}
 
 
-def remember(model: nn.Module, description: Description, weights: Mapping[str, Any] | None = None) -> None:
-    """Keep what `description` says of the data, for as long as the model has these `weights`: by default, any."""
-    names = [name for name, each in model.named_parameters() if not nn.parameter.is_lazy(each) and each.ndim == 1]
-    names = (names or [name for name, _ in model.named_parameters()])[-8:]  # biases, which no quantizer changes
-    marks = {name: _mark(weights.get(name)) for name in names} if weights is not None else {}
-    _REMEMBERED[model] = Description(data=description.data, trained_on=description.trained_on), marks
+def remember(model: nn.Module, description: Description, marks: Marks | None = None) -> None:
+    """Keep on the model what `description` says of the data, for as long as it has weights with these `marks`."""
+    kept = Description(data=description.data, trained_on=description.trained_on).stored()
+    vars(model)[_MEMORY] = kept, marks  # in plain values, since a model may be pickled
 
 
 def recall(model: nn.Module) -> Description:
-    """What is known of the data behind the model's present weights, from its last `fit` or from a file."""
-    description, marks = _REMEMBERED.get(model, (Description(), {}))
-    weights = dict(model.named_parameters()) if marks else {}
-    return description if all(_mark(weights.get(name)) == mark for name, mark in marks.items()) else Description()
+    """What is known of the data behind the model's present weights, from its last `fit` or from a file.
 
-
-def _mark(weight: Any) -> list[float] | None:
-    """A few values of a weight, unless it is sharded or has none."""
-    is_plain = type(weight) in (Tensor, nn.Parameter) and not weight.is_meta
-    return weight.detach().flatten()[:16].tolist() if is_plain else None
+    Any weight that remains was trained on those images. The labels hold only while the last one does.
+    """
+    if _MEMORY not in vars(model):
+        return Description()
+    stored, marks = vars(model)[_MEMORY]
+    remain = [True] if marks is None else still_marked(model, marks)
+    if not any(remain):
+        return Description()
+    return Description.read(stored) if remain[-1] else Description(trained_on=Description.read(stored).trained_on)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.description import Description, remember
 from lightning_utils.checkpoints.networks import without_wrappers
+from lightning_utils.checkpoints.trained_on import marks_of
 
 NORMALIZATION = ("normalize.mean", "normalize.std")
 
@@ -84,7 +85,7 @@ def load_state(
     for module in model.modules():
         if hasattr(type(module), "_preparation"):  # an ImageClassifier
             module._preparation = description.data  # type: ignore[assignment]
-    remember(model, description, dict(model.named_parameters()))
+    remember(model, description, marks_of(model))
     return head
 
 

@@ -1,11 +1,15 @@
 """Which images some weights were trained on."""
 
 import base64
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
+Marks = dict[str, list[float]]  # by which weights are known again
 SAMPLE = 60  # fingerprints; three fill 32 characters
 
 
@@ -40,3 +44,24 @@ def to_text(numbers: np.ndarray, dtype: str) -> str:
 def from_text(text: str, dtype: str) -> np.ndarray:
     """The inverse of `to_text`."""
     return np.frombuffer(base64.b64decode(text), dtype)
+
+
+def marks_of(model: nn.Module, state: Mapping[str, Any] | None = None) -> Marks:
+    """A few values of each parameter, in the model or in its `state`. A sharded or a constant one tells nothing."""
+    marks = {}
+    for name, parameter in model.named_parameters():
+        weight: Any = parameter if state is None else state.get(name)
+        is_plain = type(weight) in (Tensor, nn.Parameter) and not (weight.is_meta or weight.is_sparse)
+        if is_plain and len(set(values := weight.detach().flatten()[-8:].tolist())) > 1:
+            marks[name] = values
+    return marks
+
+
+def still_marked(model: nn.Module, marks: Marks) -> list[bool]:
+    """For each mark, whether the model has that weight, also if it has been in a lower precision."""
+    now, dtypes = marks_of(model), (torch.float32, torch.float16, torch.bfloat16)
+    return [
+        now.get(name) == values
+        or any(now.get(name) == torch.tensor(values, dtype=x, device="cpu").tolist() for x in dtypes)
+        for name, values in marks.items()
+    ]

@@ -10,6 +10,7 @@ from lightning_utils._common.files import AnyPath
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.description import remember
 from lightning_utils.checkpoints.networks import OwnNetwork
+from lightning_utils.checkpoints.trained_on import marks_of
 from lightning_utils.classifier.module import ImageClassifier
 from lightning_utils.models.normalize import normalizes
 
@@ -49,7 +50,7 @@ def load_model(path: AnyPath, *, net: nn.Module | None = None, weights_only: boo
     model = ImageClassifier(net, _count_of_classes(file, net), mean=mean, std=std)
     file.description.check_network(model, path)
     model._preparation = file.description.data
-    remember(model, file.description, dict(model.named_parameters()))
+    remember(model, file.description, marks_of(model))
     return model.eval()
 
 

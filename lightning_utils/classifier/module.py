@@ -26,6 +26,7 @@ from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.checkpoints.description import KEY, Description, remember
 from lightning_utils.checkpoints.networks import networks_in_model
+from lightning_utils.checkpoints.trained_on import marks_of
 from lightning_utils.classifier import optimization
 from lightning_utils.classifier.arguments import arguments_not_to_save, check_objective
 from lightning_utils.classifier.modes import Modes
@@ -317,7 +318,7 @@ class ImageClassifier(LightningModule):
         description = Description.find(checkpoint, checkpoint.get("state_dict", {}))
         description.check_network(self, "The checkpoint")
         self._preparation = description.data
-        remember(self, description, checkpoint.get("state_dict", {}))
+        remember(self, description, marks_of(self, checkpoint.get("state_dict", {})))
 
     def _settings(self) -> dict[str, Any]:
         """What decides the weights, beside the hyperparameters. Those of a config may describe `net` further."""

@@ -16,6 +16,7 @@ from lightning_utils.callbacks import TemplateCheckpoint
 from lightning_utils.checkpoints.description import remember
 from lightning_utils.checkpoints.path import state_file
 from lightning_utils.checkpoints.state import NORMALIZATION, load_state
+from lightning_utils.checkpoints.trained_on import marks_of
 from lightning_utils.classifier import ImageClassifier
 from lightning_utils.cli.model import Statistics
 from lightning_utils.cli.parser import Request, options_of
@@ -106,7 +107,7 @@ def load_into(model: LightningModule, file: WeightsFile, *, to_train: bool) -> N
     if isinstance(model, ImageClassifier) and data is not None:
         is_inside = bool(model.normalize.state_dict())
         model._preparation = data.with_normalization_inside() if is_inside else data
-    remember(model, file.description, dict(model.named_parameters()))
+    remember(model, file.description, marks_of(model))
     left_out = f" It has no head of this size, so these start anew: {', '.join(head)}." if head else ""
     unknown = to_train and isinstance(model, ImageClassifier) and not file.shows_its_normalization
     normalized = f" It holds no normalization, and this run's is {model.normalize}." if unknown else ""

@@ -467,10 +467,12 @@ class ImageDataModule(LightningDataModule):
         if not len(self._rows[name]):
             return None
         provenance.check_unseen(name, self._cut_splits, reports=self._minds_copies)
+        if not self._serving_options.are_per_image and self.trainer is not None and self.trainer.state.fn != "fit":
+            provenance.check_needs_no_transform()
         return self._checked_split(name)
 
     def _provenance(self, known: Description) -> Provenance:
-        return Provenance(known, self._store, self._own_names, self._plain_options(*_NOTED_OPTIONS))
+        return Provenance(known, self._store, self._classes, self._own_names, self._plain_options(*_NOTED_OPTIONS))
 
     def _follow_the_trainer(self) -> Description:
         """Follow what a running Trainer knows of the weights, and return that."""

@@ -1,5 +1,6 @@
 """What the weights that a DataModule serves were trained on, so that other data cannot give them a wrong score."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,16 @@ from lightning_utils.data.splits.cut import Splits
 from lightning_utils.functional import tensor_digest
 
 _BY_HAND = "If you mean it, pass the Trainer the loader in place of the DataModule."
+_PLAIN_TRANSFORMS = {
+    "Compose",
+    "ConvertImageDtype",
+    "Identity",
+    "Normalize",
+    "PILToTensor",
+    "ToDtype",
+    "ToImage",
+    "ToTensor",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +52,7 @@ class Provenance:
 
     known: Description
     store: Store
+    classes: list[int]
     class_names: list[str]
     options: Mapping[str, Any]
 
@@ -68,14 +80,14 @@ class Provenance:
         )
 
     def _labels_in(self, trained: Preparation) -> list[int]:
-        both = self.class_names, trained.class_names
-        if (
-            labels := labels_by_name(*both, are_named=self.store.index.are_named, were_named=trained.are_named)
-        ) is None:
+        both, index = (self.class_names, trained.class_names), self.store.index
+        used = np.flatnonzero(np.isin(self.classes, index.labels)).tolist()
+        labels = labels_by_name(both[0], used, both[1], are_named=index.are_named, were_named=trained.are_named)
+        if labels is None:
             now, then = (", ".join(each[:10]) + ", ..." * (len(each) > 10) for each in both)
             raise UsageError(
                 f"The labels now stand for [{now}], but the network has learnt [{then}]. {self._changes}Keep to its "
-                f"classes with `classes`, or give them its names. {_BY_HAND}"
+                f"classes with `classes`, or give them its names, as in `class_names`. {_BY_HAND}"
             )
         return labels
 
@@ -114,6 +126,15 @@ class Provenance:
             )
         if reports:
             warn(f"{cause} The split stays as given, so its scores may be too high.")
+
+    def check_needs_no_transform(self) -> None:
+        """For evaluation without any: refuse if the run's did more than to convert and normalize."""
+        printed = (self.known.data and self.known.data.test_transforms) or ""
+        if set(re.findall(r"\w+(?=\()|<", printed)) - _PLAIN_TRANSFORMS:
+            raise UsageError(
+                f"The network's test images went through {printed}, which is code. Pass the same as `val_transforms` "
+                "and `test_transforms`, as by the run's config, or pass `v2.Identity()` to score it without."
+            )
 
     def after(self, splits: Splits, inherited: Inherited) -> TrainedOn:
         """What the weights were trained on once they have trained on the present split too.

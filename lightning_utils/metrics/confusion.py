@@ -107,7 +107,7 @@ class _ConfusionMetric(CountingMetric):
             return super().forward(preds, target)
         if getattr(self._counts, "_holder", None) != id(self):
             setattr(self, self._state_name, self._counts.clone())
-        earlier, self.label_bounds = self.label_bounds, torch.zeros_like(self.label_bounds)
+        earlier, self.label_bounds = self.label_bounds, self.label_bounds * 0
         try:
             self.update(preds, target)
             predicted, target, kept = self._pairs(preds, target)

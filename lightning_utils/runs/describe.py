@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from lightning_utils.binary.training.record import KEY as BINARY
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.description import KEY, Description, Preparation, recall, remember
 from lightning_utils.checkpoints.state import by_plain_key
+from lightning_utils.checkpoints.trained_on import Marks, marks_of
 from lightning_utils.runs.differences import check_same_experiment
 from lightning_utils.runs.settings import Settings, settings_of_optimizers, settings_of_run, stored_settings
 
@@ -36,6 +37,7 @@ class DescribeRun(Callback):
         self.stored: Settings = {}  # those of the checkpoint
         self.known = Description()  # of the weights that the stage begins with
         self._present = Description()  # of those that the model has
+        self._marks: Marks = {}  # of the weights as the stage began
         self._source: object = None
         self._wrappers: ExitStack | None = None
 
@@ -64,6 +66,7 @@ class DescribeRun(Callback):
         inner = recall(pl_module.net) if own.is_classifier else Description()  # type: ignore[arg-type]
         self._present = Description(data=own.data or kept.data, trained_on=kept.trained_on or inner.trained_on)
         self.stored, self._source, self.known = {}, None, replace(self._present, data=inner.data or self._present.data)
+        self._marks = marks_of(pl_module)
         if stage == "fit":
             self.settings = settings_of_run(trainer, trainer.strategy.broadcast(chosen_seed())) | self.further
         self._wrappers = ExitStack()
@@ -74,8 +77,18 @@ class DescribeRun(Callback):
         if self._wrappers is not None:
             self._wrappers.close()
             if trainer.state.fn == "fit" or self.is_resumed:
-                remember(pl_module, self._present, dict(pl_module.named_parameters()))
+                with suppress(RuntimeError):  # the device may have failed, and its own error must stand
+                    self._remember(pl_module)
         self._wrappers, self.on_open, self.is_restart = None, [], False
+
+    def _remember(self, pl_module: LightningModule) -> None:
+        """Only the weights that this stage has changed count, so that a reset of those is noticed."""
+        is_classifier, marks = Description.of(pl_module).is_classifier, marks_of(pl_module)
+        changed = {name: values for name, values in marks.items() if self._marks.get(name) != values}
+        remember(pl_module, self._present, changed or marks)
+        if is_classifier:  # whose network may be put into another
+            inner = {name.removeprefix("net."): x for name, x in (changed or marks).items() if name.startswith("net.")}
+            remember(pl_module.net, self._present, inner)  # type: ignore[arg-type]
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")

@@ -153,3 +153,16 @@ def test_the_claim_of_another_machine_holds_without_a_lock(monkeypatch):
     assert (len(grown(6)), editions()) == (17, 2)
     monkeypatch.setattr(claims, "LONGEST_JOB", -1)
     assert (len(grown(7)), editions()) == (20, 1)
+
+
+def test_folders_that_swap_their_names_are_noticed():
+    images = formats.noise(2, 4, 4, 3)
+    for path in formats.write(
+        "d", {f"{x}/0.bmp": formats.encode(y, "BMP") for x, y in zip("ab", images, strict=True)}
+    ).glob("*/*"):
+        os.utime(path, (0, 0))
+    for image in images:
+        served = ImageFolderDataModule("d", image_size=4, val_split=0, test_split=0).dataset_train[0][0]
+        assert_identical(served, torch.tensor(image).movedim(2, 0) / 255)
+        for old, new in ("ac", "ba", "cb"):
+            os.rename(f"d/{old}", f"d/{new}")

@@ -188,6 +188,9 @@ def normalizing(mean):
         ({"augment": [lambda image: 2 * image - 1]}, "train images range from -1 to 1"),
         ({"augment": [lambda image: image - 0.5]}, "train images range from -0.5"),
         ({"augment": [lambda image: image / 255]}, "train images range from 0 to 0.00392"),
+        ({"augment": [lambda image: image - 0.3, v2.RandomCrop((12, 16), 2)]}, "train images range from -0.3"),
+        ({"augment": [lambda image: image / 2]}, "train images range from 0 to 0.5"),
+        ({"train_transforms": v2.Resize(24)}, r"size \(3, 24, 32\), but the test"),
         ({"augment": [standardized]}, "train images range from -0.4"),
         ({"augment": [lambda image: NORMALIZE(image), NORMALIZE]}, "train images range from -2"),
         ({"augment": [NORMALIZE, v2.RandomAutocontrast(1)]}, "train images range"),
@@ -213,7 +216,7 @@ def test_splits_that_would_differ_in_range_or_size_are_refused(options, message)
         {"augment": [lambda image: image * torch.rand(()) ** 8]},
         {"augment": [standardized], "test_transforms": v1.Compose([v1.ToTensor(), standardized])},
         {"augment": [v2.RandomResizedCrop(8)], "test_transforms": v2.Resize(10)},
-        {"train_transforms": v2.RandomCrop(8)},
+        {"train_transforms": v2.RandomCrop(8), "test_transforms": v2.Identity()},
     ],
 )
 @pytest.mark.filterwarnings("ignore:Not all of")

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from lightning_utils import ImageFolderDataModule
+from lightning_utils import DatasetDataModule, ImageFolderDataModule
 from lightning_utils.cli.parser import parsing
 from lightning_utils.data.sources.matlab import read_matlab
 from tests.data import formats
@@ -177,6 +179,10 @@ PACKINGS = {
     "masks below each class": USUAL | tree("train/{}/maps", 3),
     "masks beside the classes": USUAL | {f"train/masks/{i}_mask.png": PNG for i in range(3)},
     "masks of each class": USUAL | tree("train/{}_masks", 3),
+    "tagged masks of each class": USUAL | {f"train/cat_mask/{i}_mask.png": PNG for i in range(3)},
+    "masks and images by name": {
+        name.replace("/0.", f"/{word}_0."): PNG for name in USUAL for word in ("image", "mask")
+    },
     "a tree of masks": under("images", USUAL) | under("masks", USUAL),
     "masks by name": USUAL | {name.replace(".png", "_mask.png"): PNG for name in USUAL},
     "classes in capitals": tree("train/{}", 3) | {name.upper(): x for name, x in tree("test/{}", 2).items()},
@@ -195,12 +201,42 @@ def test_the_splits_are_found_however_they_are_packed(packing, place):
 
 
 @pytest.mark.parametrize(
-    "names", [("mask", "no_mask"), ("masks", "without_masks"), ("maps", "photos"), ("test", "toast")]
+    "names",
+    [
+        ("mask", "no_mask"),
+        ("masks", "without_masks"),
+        ("charts", "images", "maps"),
+        ("fist", "thumbs"),
+        ("test", "toast"),
+    ],
 )
 def test_a_class_is_not_taken_for_masks_or_for_a_split(names):
     write("data", {f"{name}/{i}.png": PNG for name in names for i in range(3)})
     data, said = opened(test_split=0)
-    assert (data.class_names, data.num_samples, said) == (list(names), 6, "")
+    assert (data.class_names, data.num_samples, said) == (list(names), 3 * len(names), "")
+
+
+@pytest.mark.parametrize("names", [["gloves", "gowns", "masks"], ["face", "face_mask"]])
+def test_a_folder_that_may_be_a_class_or_hold_masks_needs_the_classes(names):
+    write("data", {f"{name}/{i}.png": PNG for name in names for i in range(3)})
+    with pytest.raises(ValueError, match="may be a class, or hold the masks"):
+        opened()
+    assert opened(classes=names, test_split=0)[0].num_samples == 3 * len(names)
+
+
+@pytest.mark.parametrize("transform", [None, v2.PILToTensor()])
+def test_torchvisions_folder_gets_the_same_pixels(transform):
+    exif, ghost = Image.Exif(), PHOTO.copy()
+    exif[ExifTags.Base.Orientation] = 3
+    ghost.putalpha(90)
+    wide = Image.fromarray(np.arange(600, dtype=np.uint16).reshape(20, 30) * 6)
+    write("data", {"a/0.png": saved(ghost), "a/1.png": saved(wide), "b/0.png": saved(PHOTO, exif=exif)})
+    dataset, options = Subset(ImageFolder("data", transform), range(3)), {"background": "white", "bits": 12}
+    served = everything(DatasetDataModule(test=dataset, **options).test_dataloader())
+    assert_identical(served, everything(opened(test_split=0, **options)[0].train_dataloader()))
+    with pytest.raises(ValueError, match="transparent"):
+        DatasetDataModule(test=dataset).setup()
+    assert dataset.dataset.loader is ImageFolder("data").loader
 
 
 def test_a_tree_that_could_be_read_in_two_ways_needs_its_classes():

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import shutil
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image
 from torch import nn
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 import lightning_utils as lu
 from lightning_utils import CheckpointPath, DigitsDataModule, ImageClassifier, TemplateCheckpoint, TensorDataModule
@@ -81,7 +83,7 @@ OTHER_CUTS = {
     "one more photograph": grow,
     "another size": lambda: folder(image_size=9, seed=1),
     "another class": lambda: Renamed("pets", image_size=8, seed=1),
-    "another reader": lambda: lu.DatasetDataModule(ImageFolder("pets"), image_size=8, seed=1),
+    "another reader": lambda: lu.DatasetDataModule(ImageFolder("pets"), image_size=9, seed=1),
     "another place": lambda: lu.ImageFolderDataModule(shutil.make_archive("p", "zip", "pets"), image_size=8, seed=1),
 }
 
@@ -154,6 +156,48 @@ def test_labels_without_names_are_taken_as_they_are(names):
     trainer().fit(model := ImageClassifier(mlp(), 3), one)
     by_hand = score(model, other.test_dataloader())
     assert score(model, other) == by_hand
+
+
+def test_what_a_model_knows_follows_its_weights():
+    trainer().fit(model := ImageClassifier(mlp(), 3), digits())
+    headless = copy.deepcopy(model)
+    headless.net[-1] = nn.Linear(8, 3)
+    for each in (copy.deepcopy(model).half().float(), ImageClassifier(model.net, 3), headless):
+        with pytest.raises(lu.UsageError, match="was trained on"):
+            score(each, digits(seed=2))
+    assert score(ImageClassifier(model.net, 3), digits(classes=[3, 5, 8])) == pytest.approx(score(model, digits()))
+
+
+def test_a_probe_on_a_frozen_network_may_be_reset():
+    net = nn.Sequential(mlp().requires_grad_(False), nn.Linear(3, 3, bias=False))
+    start, steps = copy.deepcopy((model := ImageClassifier(net, 3)).state_dict()), []
+    for k in range(2):
+        model.load_state_dict(start)
+        (run := trainer()).fit(model, digits(fold=(k, 3)))
+        steps.append(run.global_step)
+    assert steps == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("classes", "given", "served"),
+    [([1, 0, 2], [0, 1], None), ([1, 2, 3], [1, 2], None), ([1, 2, 3], [1, 3], [0, 2]), ([3, 5, 8], [0, 2], [0, 2])],
+)
+def test_labels_without_names_beside_classes_that_are_numbers(classes, given, served):
+    trainer(max_steps=1).fit(model := ImageClassifier(mlp(), 3), digits(classes=classes))
+    data = lu.DatasetDataModule(test=[(torch.rand(1, 8, 8), label) for label in given])
+    with nullcontext() if served else pytest.raises(lu.UsageError, match="`class_names`"):
+        score(model, data)
+        assert data.dataset_test.targets.tolist() == served
+
+
+def test_the_runs_own_transforms_are_asked_for():
+    options = {
+        f"{split}_transforms": v2.Compose([v2.RandomInvert(1), v2.ToImage()]) for split in ("train", "val", "test")
+    }
+    run("fit", digits(**options))
+    with pytest.raises(lu.UsageError, match="went through Compose.*RandomInvert"):
+        run("test", digits())
+    assert run("test", digits(**options)) != run("test", digits(test_transforms=v2.Identity()))
 
 
 def test_harmless_changes_are_silent():

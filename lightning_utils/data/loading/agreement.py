@@ -18,6 +18,7 @@ _DRAWS = 15  # of each probe
 class _Probe:
     shape: tuple[int, ...]
     levels: Tensor  # what black and white become in each channel, before the normalization that we know of
+    bounds: Tensor  # the lowest and the highest value, or NaN for one that depends on the draw
     is_squeezed: bool  # by a second division by 255, or by a transform that clips after a Normalize
 
     @property
@@ -50,14 +51,15 @@ def check_agreement(train: ImageSplit, name: str, other: ImageSplit, dims: tuple
     if not (_has_users_code(train) or _has_users_code(other)):
         return
     one, two = _probed(train), _probed(other)
-    is_resized = other.transform is not None and two.shape[1:] != dims[1:]  # as the user has asked
-    if one.shape[0] != two.shape[0] or (one.shape != two.shape and train.transform is None and not is_resized):
+    is_meant = other.transform is not None and (train.transform is not None or two.shape[1:] != dims[1:])
+    if one.shape[0] != two.shape[0] or (one.shape != two.shape and not is_meant):
         raise UsageError(
             f"The transforms give the train images the size {one.shape}, but the {name} images {two.shape}. Do the "
             "same to those in `val_transforms` and `test_transforms`, or use an option such as `image_size` for all."
         )
     are_alike = (one.levels - two.levels).abs().max() <= (one.levels[1] - one.levels[0]).abs().max() / 4
-    if not (are_alike or (one.is_in_unit_range and two.is_in_unit_range)):
+    is_shifted = other.transform is None and ((one.bounds - two.bounds).abs() > 0.1).any()
+    if is_shifted or not (are_alike or (one.is_in_unit_range and two.is_in_unit_range)):
         raise UsageError(
             f"The transforms make the train images {one.range}, but the {name} images {two.range}, so that scores "
             "would mean nothing. Scale all splits alike: a Normalize in `augment` does that."
@@ -79,12 +81,19 @@ def _probed(split: ImageSplit) -> _Probe:
     )
     store = replace(split.store, pixels=(is_white.to(kept.dtype) * white(kept)).expand(2, *kept.shape[1:]).contiguous())
     levels, labels = [], torch.zeros(_DRAWS, dtype=torch.long, device="cpu")
-    is_clipped = False
+    bounds, is_clipped = [], False
     for row in range(2):
         images = sample_batch(replace(split, store=store, rows=np.full(_DRAWS, row), labels=labels, crops=1), _DRAWS)[0]
         if split.statistics is not None:
             mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in split.statistics)
             is_clipped |= bool(row == 0 and images.min() >= 0 and (mean / std).max() > 0.1)
             images = images * std + mean
+        extremes = (images.amax((1, 2, 3)) if row else images.amin((1, 2, 3))).aminmax()
+        bounds.append(extremes.min if extremes.max - extremes.min < 0.01 else extremes.min * torch.nan)
         levels.append(images.transpose(0, 1).flatten(1).nan_to_num().median(1).values)
-    return _Probe(tuple(images.shape[1:]), torch.stack(levels), is_clipped or bool(0 < images.abs().max() < 2 / 255))
+    return _Probe(
+        tuple(images.shape[1:]),
+        torch.stack(levels),
+        torch.stack(bounds),
+        is_clipped or bool(0 < images.abs().max() < 2 / 255),
+    )

@@ -64,13 +64,16 @@ class Decoding:
 
     def pixels(self, image: Image.Image, name: str, remarks: Remarks) -> bytes:
         """The CHW bytes of `image`, as torchvision's loader, `Resize` and `CenterCrop` give them."""
-        if getattr(image, "is_animated", False) and image.format != "MPO":  # an MPO's other frames are previews
-            remarks.add("frames", name)
-        image = self._eight_bits(image, remarks)
-        image = self._fitted(self._opaque(self._upright(image, name, remarks), name, remarks))
+        image = self._fitted(self.plain(image, name, remarks))
         if self.dims[0] == 1 or image.mode == "L":
             return image.convert("L").tobytes() * self.dims[0]
         return b"".join(image.tobytes("raw", band) for band in "RGB")
+
+    def plain(self, image: Image.Image, name: str, remarks: Remarks) -> Image.Image:
+        """The image at its own size: in 8 bits, upright and opaque."""
+        if getattr(image, "is_animated", False) and image.format != "MPO":  # an MPO's other frames are previews
+            remarks.add("frames", name)
+        return self._opaque(self._upright(self._eight_bits(image, remarks), name, remarks), name, remarks)
 
     def floats(self, pixels: Tensor) -> Tensor:
         """The same for a CHW tensor of floats, with any number of channels."""

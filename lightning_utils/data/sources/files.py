@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+import zlib
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from lightning_utils._common.errors import FileValueError, MissingFileError
 
@@ -136,7 +138,7 @@ class Files:
         return str(self.root)
 
     def signature(self, names: Sequence[str] | None = None) -> str:
-        """A digest that changes when one of `names` does, or by default any file. It reads none of them."""
+        """A digest that changes when one of `names` does, or by default any file. It reads hardly any."""
         raise NotImplementedError
 
     def top_files(self) -> list[Path]:
@@ -221,11 +223,20 @@ class Folder(Files):
     def sizes(self) -> dict[str, int]:
         return self._column(0)
 
+    def _openings(self) -> list[Any]:
+        """How each folder's first image begins. Two folders that swap their names may agree in all else."""
+        found = []
+        for prefix, (names, _) in self._listings.items():
+            if (first := next(filter(is_image, names), None)) is not None:
+                with suppress(OSError), open(os.path.join(self.root, prefix, first), "rb") as file:
+                    found.append(zlib.crc32(file.read(2**16)))
+        return found
+
     def signature(self, names: Sequence[str] | None = None) -> str:
         if names is not None:
             times = self._column(1)
-            return digest([(self.sizes.get(name), times.get(name)) for name in names])
-        whole = hashlib.sha256()
+            return digest([(self.sizes.get(name), times.get(name)) for name in names] + self._openings())
+        whole = hashlib.sha256(ascii(self._openings()).encode())
         for prefix, (found, numbers) in self._listings.items():
             whole.update(os.fsencode("\0".join([prefix, *found])) + numbers.tobytes())
         return whole.hexdigest()

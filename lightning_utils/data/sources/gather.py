@@ -1,5 +1,6 @@
 """Read the images of datasets one by one into a single array."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from math import prod
@@ -17,7 +18,8 @@ from lightning_utils.data.facts import Facts
 from lightning_utils.data.pixels import to_bytes, to_float
 from lightning_utils.data.sources.arrays import as_nchw, is_array
 from lightning_utils.data.sources.cache import Cache
-from lightning_utils.data.sources.decoding import Decoding, size_of
+from lightning_utils.data.sources.decoding import Decoding, open_image, readable_formats, size_of
+from lightning_utils.data.sources.image_files import opened
 from lightning_utils.data.sources.items import Items
 from lightning_utils.data.sources.remarks import Remarks
 from lightning_utils.data.sources.store import fingerprint, fingerprints_of
@@ -31,27 +33,31 @@ def gather(
     datasets: Sequence[Items], facts: Facts, cache: Cache, remarks: Remarks
 ) -> tuple[Tensor, np.ndarray, list[list[Any]]]:
     """The images of all `datasets`, their fingerprints, and the labels of each dataset."""
-    images, labels, sources = None, list[list[Any]](), []
-    total, row = sum(map(len, datasets)), 0
+    images, labels, sources = None, list[list[Any]](), list[int]()
+    total, row, decoding = sum(map(len, datasets)), 0, Decoding.of(facts, 3, (0, 0))
+
+    def loader(path: str) -> Image.Image:
+        with opened(os.fspath(path), os.fspath(path)) as file:
+            sources[row:] = [fingerprint(file)]
+            return decoding.plain(open_image(file, readable_formats()), os.fspath(path), remarks).convert("RGB")
+
     with borrowed_generators(), tqdm(total=total, desc=f"Reading {facts.name}", unit=" images", delay=1) as progress:
         before = generator_states()
         for items in datasets:
             _refuse_if_random(items, _differs_when_read_again(items, facts) or generator_states() != before)
-        for items in datasets:
+        for items in (each.with_loader(loader) for each in datasets):
             labels.append([])
             for index in range(len(items)):
                 image, label = items[index]
                 pixels = pixels_of(image, f"item {index} of `{items.split}`", facts, remarks)
+                if len(sources) == row:  # it is no file that we have read
+                    is_pillows = isinstance(image, Image.Image)
+                    sources.append(
+                        fingerprint(image.tobytes() if is_pillows else as_nchw(image[None], "").contiguous().numpy())
+                    )
                 images = _with_room_for(pixels, images, total, row, facts, cache)
                 images[row], row = pixels if images.dtype == torch.uint8 else to_float(pixels), row + 1
                 labels[-1].append(label)
-                sources.append(
-                    fingerprint(
-                        image.tobytes()
-                        if isinstance(image, Image.Image)
-                        else as_nchw(image[None], "").contiguous().numpy()
-                    )
-                )
                 progress.update()
             _refuse_if_random(items, generator_states() != before)
     assert images is not None

@@ -65,7 +65,7 @@ def decoding_for(facts: Facts, files: Files, first: str) -> Decoding:
     """Where `facts` state no size, all images must have that of the `first`."""
     if facts.image_size is not None:
         return Decoding.of(facts, 3, (0, 0))
-    with _opened(files.where(first), dict(files._sources([first]))[first]) as file:
+    with opened(files.where(first), dict(files._sources([first]))[first]) as file:
         return Decoding.of(facts, 3, size_of(open_image(file, readable_formats()), facts))
 
 
@@ -97,7 +97,7 @@ class _Decoder:
         results, remarks = list[Result](), Remarks()
         try:
             for name, where, source in chunk:
-                with _opened(where, source) as file:
+                with opened(where, source) as file:
                     of_the_file = fingerprint(file)
                     pixels = self.decoding.pixels(open_image(file, self.formats), where, remarks)
                 results.append((name, pixels, fingerprint(pixels), of_the_file))
@@ -107,7 +107,7 @@ class _Decoder:
 
 
 @contextmanager
-def _opened(where: str, source: str | bytes) -> Iterator[IO[bytes]]:
+def opened(where: str, source: str | bytes) -> Iterator[IO[bytes]]:
     """The file, for a block whose errors name it."""
     with open(source, "rb", buffering=0) if isinstance(source, str) else io.BytesIO(source) as stream:
         is_small = isinstance(source, str) and os.fstat(stream.fileno()).st_size <= SMALL_BYTES

@@ -1,12 +1,14 @@
 """Understand other libraries' datasets: anything indexable whose items are an image and a label."""
 
+import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torchvision.datasets.folder import default_loader, pil_loader
 
 from lightning_utils._common.arguments import name_of
 from lightning_utils._common.errors import UsageError, WrongTypeError
@@ -62,6 +64,21 @@ class Items:
                 f"The items of `{self.split}` must be `(image, label)` or a mapping, got {item!r:.80}."
             )
         return item[0], item[1].tolist() if isinstance(item[1], Tensor | np.ndarray | np.generic) else item[1]
+
+    def with_loader(self, loader: Callable[[str], Any]) -> "Items":
+        """A copy in which `loader` takes the place of torchvision's, which drops transparency and clips 16 bits."""
+
+        def replaced(dataset: Any) -> Any:
+            if isinstance(dataset, Subset):
+                (dataset := copy.copy(dataset)).dataset = replaced(dataset.dataset)
+            elif isinstance(dataset, ConcatDataset):
+                (dataset := copy.copy(dataset)).datasets = list(map(replaced, dataset.datasets))
+            elif getattr(dataset, "__dict__", {}).get("loader") in (default_loader, pil_loader):
+                (dataset := copy.copy(dataset)).loader = loader
+            return dataset
+
+        (other := copy.copy(self))._rows = replaced(self._rows)
+        return other
 
     def columns(self) -> tuple[list[Any], list[Any]]:
         """All images, and all labels."""

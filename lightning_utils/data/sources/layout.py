@@ -85,7 +85,10 @@ class Layout:
         for name in files.sizes:
             folder = root.at(name.rpartition("/")[0])
             (folder.images if name in images else folder.others).append(name)
-        reasons = dict.fromkeys(_take_out_masks(root), "it is a mask or another companion of an image, and no sample")
+        reasons = dict.fromkeys(
+            _take_out_masks(root, files, self.named_classes),
+            "it is a mask or another companion of an image, and no sample",
+        )
         top = root
         while not self._train_in(top) and (wrapped := top.wrapped()):
             top = wrapped
@@ -208,16 +211,21 @@ class Layout:
         return dict(sorted(classes.items()))
 
 
-def _take_out_masks(root: _Folder) -> Iterator[str]:
-    """Remove the masks from the tree, and yield their names."""
+def _take_out_masks(root: _Folder, files: Files, classes: Collection[str]) -> Iterator[str]:
+    """Remove the masks from the tree, and yield their names. The `classes` that the user has named are none."""
     for folder in root.walk():
-        if masks := masks_among(folder.images):
+        if masks := masks_among(folder.images, folder.images):
             folder.images = [name for name in folder.images if name not in masks]
             yield from masks
-        for name in [name for name in folder.inner if may_hold_masks(name)]:
-            others = {other: each for other, each in folder.inner.items() if not may_hold_masks(other)}
-            beside = [image for each in others.values() for image in each.all_images()]
-            if holds_masks(name, folder.inner[name].all_images(), folder.images, beside, list(folder.inner)):
+        for name in [name for name in folder.inner if may_hold_masks(name) and name not in classes]:
+            beside = {other: each.all_images() for other, each in folder.inner.items() if not may_hold_masks(other)}
+            answer = holds_masks(name, folder.inner[name].all_images(), folder.images, beside)
+            if answer == "perhaps" and not classes:
+                raise UsageError(
+                    f"{files.where(folder.inner[name].path)} may be a class, or hold the masks of the images beside "
+                    "it. Name the classes in `classes`, with or without it."
+                )
+            if answer != "no":
                 yield from folder.inner.pop(name).all_images()
 
 

@@ -1,7 +1,7 @@
 """Which classes are used, and under which labels."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from lightning_utils._common.arguments import name_of, whole_number
 from lightning_utils._common.errors import UsageError
@@ -45,19 +45,22 @@ def _refuse_other_number(label: int, names: Sequence[str]) -> None:
         )
 
 
-def labels_by_name(present: list[str], trained: list[str], *, are_named: bool, were_named: bool) -> list[int] | None:
+def labels_by_name(
+    present: list[str], used: Collection[int], trained: list[str], *, are_named: bool, were_named: bool
+) -> list[int] | None:
     """For each of the `present` classes, the label that it had in training. None if that cannot be known.
 
-    Where one side has only numbers and the other words, the labels are taken to agree.
+    Only the `used` classes have images. Labels that have no names may be the network's own, or the numbers that its
+    classes are named by.
     """
-    if present == trained:
-        return list(range(len(present)))
-    if all(trained.count(name) == 1 for name in present):
-        return [trained.index(name) for name in present]
+    places = list(range(len(present)))
+    by_name = [trained.index(name) if trained.count(name) == 1 else 0 for name in present]
+    has_names = all(trained.count(present[label]) == 1 for label in used)
     has_words = not all(name.isdecimal() for name in (*present, *trained))
-    is_plain = present == list(map(str, range(len(present))))
-    if (not are_named and (has_words or is_plain) and len(present) <= len(trained)) or (
-        not were_named and has_words and len(present) == len(trained)
-    ):
-        return list(range(len(present)))
-    return None
+    if are_named:
+        has_places = not were_named and has_words and len(present) == len(trained)
+    else:
+        has_places = (has_words or present == list(map(str, places))) and len(present) <= len(trained)
+    if has_names and has_places and were_named and any(by_name[label] != label for label in used):
+        return None
+    return by_name if has_names else places if has_places else None

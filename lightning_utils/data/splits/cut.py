@@ -152,6 +152,10 @@ class Cutter:
         present = np.intersect1d(labels[: self.index.num_train or None], self.classes).tolist()
         with _blaming(f"{split}_size", size):
             wanted = present if self.options.stratified and size >= len(present) and len(pool) else None
+            if lacking := [
+                self.index.class_names[label] for label in np.setdiff1d(wanted or [], labels[pool]).tolist()
+            ]:
+                raise UsageError(f"the split has no image of {lacking}. Pass `stratified=False`.")
             return pool[select_indices(labels[pool], size, wanted, self.options.stratified, self.options.seed)]
 
     def _hold_out(
