@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_utils._common.errors import UsageError
-from lightning_utils.binary.layout import Layout, weight_of, weighted_layers
 from lightning_utils.binary.quantizers import Quantizer, XNORQuantizer
 from lightning_utils.binary.quantizers.xnor import scaled_signs
 from lightning_utils.binary.selection import Patterns, Selection
@@ -15,6 +14,7 @@ from lightning_utils.binary.training.baking import baked_for_now
 from lightning_utils.binary.training.plan import Plan
 from lightning_utils.binary.training.running import run_of
 from lightning_utils.binary.training.weights import Weights
+from lightning_utils.scheme.layout import Layout, weight_of, weighted_layers
 
 
 def binarize(weight: Tensor, *, scale: bool = True, transposed: bool = False, groups: int = 1) -> Tensor:

@@ -7,7 +7,7 @@ from operator import or_
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
-from lightning_utils.binary.layout import Layout, weight_of
+from lightning_utils.scheme.layout import Layout, weight_of
 
 Layers = list[nn.Module]
 

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_utils.binary.levels import find_levels
 from lightning_utils.binary.probe import is_signs
+from lightning_utils.scheme.detection import find_levels
 
 _CONVOLUTIONS = [getattr(functional, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)]
 # The functions that apply a weight, with the position of their input. The weight comes next.

@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.binary.helpers import as_validated
-from lightning_utils.binary.layout import Layout
-from lightning_utils.binary.levels import Levels, find_levels, has_many_levels
 from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.checkpoints.atomic import atomic_write
 from lightning_utils.checkpoints.description import KEY, Description
@@ -23,6 +21,8 @@ from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.reading import read_safetensors
 from lightning_utils.checkpoints.state import load_state
 from lightning_utils.checkpoints.weights import PACKED_FORMAT
+from lightning_utils.scheme.detection import Levels, find_levels, has_many_levels
+from lightning_utils.scheme.layout import Layout
 
 PACKED = Format("The packed file", [lambda old: {**old, "tied": "{}", "notes": "{}"}])
 

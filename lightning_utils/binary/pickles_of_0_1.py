@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from lightning_utils.binary.helpers import binarize
 from lightning_utils.binary.inference import layers, ops
-from lightning_utils.binary.layout import weight_of
+from lightning_utils.scheme.layout import weight_of
 
 Rule = Filters = SimpleNamespace
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_utils.binary.layout import is_weighted
+from lightning_utils.scheme.layout import is_weighted
 
 
 @dataclass

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_utils._common.errors import UsageError, WrongTypeError
-from lightning_utils.binary.layout import Layout, weight_of, weighted_layers
 from lightning_utils.binary.networks import Layers, is_among, networks
+from lightning_utils.scheme.layout import Layout, weight_of, weighted_layers
 
 Patterns = str | Sequence[str]
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_utils.binary.helpers import as_validated
-from lightning_utils.binary.layout import is_weighted, weight_of
-from lightning_utils.binary.levels import find_levels, has_many_levels
 from lightning_utils.binary.operations import count_operations
 from lightning_utils.binary.packing import packed_parts
 from lightning_utils.binary.probe import as_arguments, probe
+from lightning_utils.scheme.detection import find_levels, has_many_levels
+from lightning_utils.scheme.layout import is_weighted, weight_of
 
 _HEADER = ("layer", "type", "weight bits", "input bits", "parameters", "bytes", "multiply-adds")
 

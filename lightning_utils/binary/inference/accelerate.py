@@ -17,9 +17,9 @@ from lightning_utils.binary.inference.passes import PASSES
 from lightning_utils.binary.inference.program import Program
 from lightning_utils.binary.inference.step import Step
 from lightning_utils.binary.inference.tracing import leaves, trace
-from lightning_utils.binary.layout import Layout, is_weighted, weight_of, weighted_layers
-from lightning_utils.binary.levels import find_levels
 from lightning_utils.binary.probe import Usage, as_arguments, probe
+from lightning_utils.scheme.detection import find_levels
+from lightning_utils.scheme.layout import Layout, is_weighted, weight_of, weighted_layers
 
 
 @torch.inference_mode(False)

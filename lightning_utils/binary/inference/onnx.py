@@ -16,9 +16,9 @@ from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.requirements import import_extra
 from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.helpers import as_validated
-from lightning_utils.binary.levels import Levels, find_levels, snap
 from lightning_utils.checkpoints.atomic import atomic_write
 from lightning_utils.checkpoints.description import KEY, Description
+from lightning_utils.scheme.detection import Levels, find_levels, snap
 
 if TYPE_CHECKING:
     import onnx

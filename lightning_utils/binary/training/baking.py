@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from lightning_utils._common.errors import warn
-from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.training.distributed import is_sharded, placed_like, whole, write
 from lightning_utils.binary.training.record import Record, fingerprint
 from lightning_utils.binary.training.weight import QuantizedWeight
 from lightning_utils.binary.training.weights import Weights
+from lightning_utils.scheme.layout import weighted_layers
 
 Values = dict[QuantizedWeight, Tensor]
 

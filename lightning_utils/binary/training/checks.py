@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_utils._common.errors import warn
-from lightning_utils.binary.layout import weight_of
-from lightning_utils.binary.levels import snap
 from lightning_utils.binary.training.optimizers import parameters_of
 from lightning_utils.binary.training.weight import QuantizedWeight, same_random_numbers_afterwards
+from lightning_utils.scheme.detection import snap
+from lightning_utils.scheme.layout import weight_of
 
 
 def check_evaluation(weights: Sequence[QuantizedWeight]) -> None:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from lightning_utils._common.arguments import real_number
 from lightning_utils._common.errors import UsageError, warn
-from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.progress import UNKNOWN_LENGTH
 from lightning_utils.binary.quantizers import Quantizer, XNORQuantizer
 from lightning_utils.binary.quantizers.base import as_quantizer
 from lightning_utils.binary.selection import NothingSelected, Selection
 from lightning_utils.binary.training.record import Record
+from lightning_utils.scheme.layout import weighted_layers
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from weakref import WeakSet
 
 from torch import nn
 
-from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.training.plan import Plan
 from lightning_utils.binary.training.record import Record
 from lightning_utils.binary.training.weights import Weights
+from lightning_utils.scheme.layout import weighted_layers
 
 
 @dataclass(eq=False)

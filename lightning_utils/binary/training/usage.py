@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from lightning_utils.binary.layout import weight_of
 from lightning_utils.binary.training.distributed import on_any_rank
 from lightning_utils.binary.training.weight import QuantizedWeight
+from lightning_utils.scheme.layout import weight_of
 
 
 @dataclass

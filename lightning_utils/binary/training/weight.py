@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from lightning_utils._common.errors import UsageError, WrongTypeError
-from lightning_utils.binary.layout import Layout, weight_of
-from lightning_utils.binary.levels import count_magnitudes, find_levels, snap
 from lightning_utils.binary.quantizers import Quantizer, straight_through
 from lightning_utils.binary.training.distributed import copy_from_first_rank, is_sharded, whole, write
 from lightning_utils.binary.training.overrides import Method, State, override
+from lightning_utils.scheme.detection import count_magnitudes, find_levels, snap
+from lightning_utils.scheme.layout import Layout, weight_of
 
 
 class QuantizedWeight:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_utils._common.errors import UsageError, warn
-from lightning_utils.binary.layout import weight_of, weighted_layers
 from lightning_utils.binary.progress import FollowsProgress
 from lightning_utils.binary.selection import check_weight, trained_networks
 from lightning_utils.binary.training import checks
@@ -20,6 +19,7 @@ from lightning_utils.binary.training.plan import Plan
 from lightning_utils.binary.training.record import Record, shapes
 from lightning_utils.binary.training.usage import Usage
 from lightning_utils.binary.training.weight import QuantizedWeight
+from lightning_utils.scheme.layout import weight_of, weighted_layers
 
 
 class Weights:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_utils.binary.layout import Layout
+from lightning_utils.scheme.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_utils._common.errors import warn
-from lightning_utils.binary.layout import weight_of, weighted_layers
 from lightning_utils.binary.networks import Layers, last_layers, parts
 from lightning_utils.binary.selection import trained_networks, usable_layers
 from lightning_utils.binary.training.optimizers import parameters_of
 from lightning_utils.binary.training.overrides import Method, override
 from lightning_utils.binary.training.weights import Weights
+from lightning_utils.scheme.layout import weight_of, weighted_layers
 
 
 class _Entrance:

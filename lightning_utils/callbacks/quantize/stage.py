@@ -11,16 +11,16 @@ from torch.optim import Optimizer
 
 from lightning_utils._common.progress import run_progress
 from lightning_utils.binary import QuantizedTraining
-from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.training.plan import Plan
 from lightning_utils.binary.training.record import KEY, Record
 from lightning_utils.binary.training.running import running
 from lightning_utils.binary.training.weights import Weights
-from lightning_utils.callbacks.binarize import notices
-from lightning_utils.callbacks.binarize.averaging import QuantizerAverage, with_averaged_quantizers
-from lightning_utils.callbacks.binarize.monitors import forget_scores
-from lightning_utils.callbacks.binarize.watch import Watch
 from lightning_utils.callbacks.module_hook import ModuleHook
+from lightning_utils.callbacks.quantize import notices
+from lightning_utils.callbacks.quantize.averaging import QuantizerAverage, with_averaged_quantizers
+from lightning_utils.callbacks.quantize.monitors import forget_scores
+from lightning_utils.callbacks.quantize.watch import Watch
+from lightning_utils.scheme.layout import weighted_layers
 
 UNAVERAGED = "current_model_state"  # where WeightAveraging keeps the weights that are being trained
 

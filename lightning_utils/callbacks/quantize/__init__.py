@@ -1,5 +1,5 @@
 """Low-bit training for any LightningModule."""
 
-from lightning_utils.callbacks.binarize.callback import BinarizeWeights
+from lightning_utils.callbacks.quantize.callback import BinarizeWeights
 
 __all__ = ["BinarizeWeights"]

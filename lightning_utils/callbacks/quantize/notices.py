@@ -6,11 +6,11 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, Strate
 
 from lightning_utils._common.errors import UsageError, warn
 from lightning_utils.binary import XNORQuantizer
-from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.quantizers.xnor import can_centre
 from lightning_utils.binary.selection import trained_networks
 from lightning_utils.binary.training.weight import QuantizedWeight
 from lightning_utils.binary.training.weights import Weights
+from lightning_utils.scheme.layout import weighted_layers
 
 
 def refuse_strategy(strategy: Strategy) -> None:

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from lightning_utils._common.errors import UsageError, WrongStateError
 from lightning_utils._common.requirements import refuse_mixed_imports
 from lightning_utils.binary import Quantizer, XNORQuantizer
-from lightning_utils.binary.layout import weighted_layers
 from lightning_utils.binary.quantizers.xnor import GradientRule
 from lightning_utils.binary.selection import Selection
 from lightning_utils.binary.training.plan import Plan
 from lightning_utils.binary.training.record import KEY, STATE, Record
-from lightning_utils.callbacks.binarize import notices
-from lightning_utils.callbacks.binarize.stage import Stage, add_to_next_checkpoint, training_of
+from lightning_utils.callbacks.quantize import notices
+from lightning_utils.callbacks.quantize.stage import Stage, add_to_next_checkpoint, training_of
+from lightning_utils.scheme.layout import weighted_layers
 
 _XNOR_DEFAULTS = {"scale": True, "mean_center": True, "clamp": True, "gradient": "normalized"}
 
