@@ -1,4 +1,4 @@
-"""DataModules, binary-weight training, metrics, checkpoints and attacks for PyTorch Lightning."""
+"""DataModules, low-bit training, metrics, checkpoints and attacks for PyTorch Lightning."""
 
 from lightning_utils import objectives  # noqa: F401
 from lightning_utils._common.errors import UsageError, UsageWarning
@@ -7,6 +7,7 @@ from lightning_utils.callbacks import (
     AdversarialEvaluation,
     BinarizeWeights,
     ConfusionReport,
+    Quantize,
     TeeOutput,
     TemplateCheckpoint,
     WeightStatistics,
@@ -44,6 +45,7 @@ __all__ = [
     "ImageDataModule",
     "ImageFolderDataModule",
     "MNISTDataModule",
+    "Quantize",
     "SVHNDataModule",
     "TeeOutput",
     "TemplateCheckpoint",

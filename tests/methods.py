@@ -6,6 +6,7 @@ The literal methods share no code with the package, and use no autograd.
 import copy
 import math
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import nn
@@ -104,6 +105,55 @@ class BitNet(Method):
         return c * (w / c).round().clamp(-1, 1)
 
 
+class LSQ(Method):
+    """The integers from -8 to 7. The step is the best of 40, times `exp(a)`."""
+
+    LEVELS = tuple(range(-8, 8))
+
+    def __init__(self, layer):
+        super().__init__(layer)
+        self.first = torch.stack([min(self.candidates(w), key=lambda s: self.error(w, s)) for w in layer])
+        self.a = nn.Parameter(layer.new_zeros(len(layer)))
+        self.learned = [self.a]
+
+    def candidates(self, w):
+        return [max(w.max() / self.LEVELS[-1], w.min() / self.LEVELS[0]) * (share / 40) for share in range(40, 0, -1)]
+
+    def error(self, w, s):
+        return (self.nearest(w / s) * s - w).square().sum()
+
+    def nearest(self, u):
+        levels = u.new_tensor(self.LEVELS).flip(0)
+        return levels[(u[..., None] - levels).abs().argmin(-1)]
+
+    def forward(self, i, w, p):
+        s = self.first[i] * self.a[i].exp()
+        return self.nearest(w / s) * s
+
+    def backward(self, i, w, grad, p):
+        s = self.first[i] * self.a[i].exp()
+        inside = (self.LEVELS[0] < w / s) & (w / s < self.LEVELS[-1])
+        self.a.grad[i] += s * (grad * (self.nearest(w / s) - inside * w / s)).sum()
+        return grad * inside
+
+
+class OddLSQ(LSQ):
+    LEVELS = (-1.5, -0.5, 0.5, 1.5)
+
+
+class Uncentred(XNOR):
+    def project(self):
+        pass
+
+    def backward(self, i, w, grad, p):
+        return grad * ((w.abs() < 1) + 1 / (w.numel() * w.abs().mean()))
+
+
+class Real(Method):
+    def forward(self, i, w, p):
+        return w
+
+
 def halved_signs(weight):
     """A user's function, written in the way that misses its levels by rounding. Each use halves the weights."""
     levels = weight.sign() * weight.abs().flatten(1).mean(1).view(-1, *[1] * (weight.ndim - 1)) / 2
@@ -159,8 +209,65 @@ METHODS = {
     "recu": (binary.ReCUQuantizer, ReCU),
     "ternary": (binary.TernaryQuantizer, Ternary),
     "bitnet": (binary.BitNetQuantizer, BitNet),
+    "integer": (partial(binary.IntegerQuantizer, 4), LSQ),
     "function": (lambda: halved_signs, HalvedSigns),
     "class": (Tracking, LiteralTracking),
+}
+
+
+class Clipped(Quantizer):
+    """A user's class for inputs, as PACT, which makes its parameter in `setup` and states no levels."""
+
+    def setup(self, x):
+        self.limit = nn.Parameter(x.abs().max() / 2)
+
+    def forward(self, x):
+        x = torch.minimum(x.maximum(-self.limit), self.limit)
+        return straight_through((x * 3 / self.limit).round() * self.limit / 3, x)
+
+
+class LiteralInput:
+    """A rule for inputs, by autograd. `calibration` gives the first value of `a`, and what else the rule needs."""
+
+    def __init__(self, like):
+        self.a, self.calibrated = nn.Parameter(like.new_zeros(())), None
+
+
+class LiteralIntegers(LiteralInput):
+    def calibration(self, x):
+        """This alone is the package's, and has a test of its own."""
+        (ours := binary.IntegerActivation(4).to(self.a.dtype)).setup(x)
+        return 0.0, (ours.calibrated, float(ours.zero_point))
+
+    def __call__(self, x, a, first, z):
+        s = first * a.exp()
+        u = x.to(s.dtype) / s
+        u = torch.where((-z < u) & (u < 15 - z), u, u.detach().clamp(-z, 15 - z))
+        return ((u + (u.round() - u).detach()) * s).to(x.dtype)
+
+
+class LiteralClipped(LiteralInput):
+    def calibration(self, x):
+        return x.to(self.a.dtype).abs().max() / 2, ()
+
+    def __call__(self, x, a):
+        x = torch.minimum(x.maximum(-a), a)
+        return ((x * 3 / a).round() * a / 3).detach() + (x - x.detach())
+
+
+class LiteralSigns(LiteralInput):
+    def calibration(self, x):
+        return 0.0, ()
+
+    def __call__(self, x, a):
+        return sign(x) + (x - x.detach()) * (x.abs() <= 1)
+
+
+# By name: the options of Quantize, and the literal twins of the weights' rule and of the inputs'.
+WITH_INPUTS = {
+    "2 / 4": (lambda: {"weights": 2, "activations": 4}, OddLSQ, LiteralIntegers),
+    "1 / 1": (lambda: {"weights": 1, "activations": 1}, Uncentred, LiteralSigns),
+    "own inputs": (lambda: {"activations": Clipped()}, Real, LiteralClipped),
 }
 
 
@@ -179,12 +286,27 @@ def gradient(method, grad, p):
 class Loop:
     """Project, copy, quantize, forward and backward, restore, turn the gradient, clip and step."""
 
-    def __init__(self, net, names, literal, optimizer):
+    def __init__(self, net, names, literal, optimizer, literal_input=None):
         self.net, self.literal = copy.deepcopy(net), literal
         self.weights = [self.net.get_submodule(name).weight for name in names]
         self.methods = [literal(weight.data) for weight in self.weights]
         self.parameters = [*self.net.parameters(), *(p for method in self.methods for p in method.learned)]
-        self.optimizer = optimizer(self.parameters)
+        self.inputs = [literal_input(weight) for weight in self.weights if literal_input]
+        self.parameters += [each.a for each in self.inputs]
+        self.optimizer, self.is_first_batch_of_rank = optimizer(self.parameters), False
+        for name, each in zip(names, self.inputs, strict=False):
+            self.net.get_submodule(name).register_forward_pre_hook(partial(self.quantize_input, each))
+
+    def quantize_input(self, rule, layer, args):
+        """Each rank calibrates on its first batch, and then all take the first rank's result."""
+        (x,) = args
+        if rule.calibrated is None:
+            start, rule.calibrated = rule.calibration(x.detach())
+            rule.a.data.fill_(start)
+        elif self.is_first_batch_of_rank:
+            start, calibrated = rule.calibration(x.detach())
+            return rule(x, start + (rule.a - rule.a.detach()), *calibrated)
+        return rule(x, rule.a, *rule.calibrated)
 
     @contextmanager
     def quantized(self, p):
@@ -202,6 +324,7 @@ class Loop:
         for method in self.methods:
             method.project()
         for index, (x, y) in enumerate(window):
+            self.is_first_batch_of_rank = p == 0 and index < ranks
             earlier = [weight.grad for weight in self.weights]
             for weight, method in zip(self.weights, self.methods, strict=True):
                 weight.grad = None
@@ -211,6 +334,7 @@ class Loop:
                 (loss(self.net, x, y) * share).backward()
             for weight, method, grad in zip(self.weights, self.methods, earlier, strict=True):
                 weight.grad = gradient(method, weight.grad, p) + (0 if grad is None else grad)
+        self.is_first_batch_of_rank = False
         if clip:
             nn.utils.clip_grad_norm_(self.parameters, clip)
         self.optimizer.step()
@@ -230,6 +354,11 @@ class Loop:
 
     def real(self):
         return {name: value.detach().clone() for name, value in self.net.named_parameters()}
+
+    @torch.no_grad()
+    def scores(self, x):
+        with self.quantized(1.0):
+            return self.net(x)
 
     def baked(self):
         with self.quantized(1.0):

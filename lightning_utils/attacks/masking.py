@@ -12,6 +12,7 @@ from lightning_utils._common.errors import WrongStateError, warn
 from lightning_utils._common.scores import are_probabilities, as_logits, scores_of
 from lightning_utils.attacks.loss import hard_labels
 from lightning_utils.binary.activation import BinaryActivation
+from lightning_utils.binary.helpers import fixed_inputs
 
 _DOUBTS: ContextVar[list[str] | None] = ContextVar("doubts", default=None)
 ADD_SQUARE = 'Add a gradient-free attack, such as `AutoAttack(eps)` or `AutoAttack(eps, attacks=["square"])`.'
@@ -123,7 +124,8 @@ def _verify_no_saturation(_: float, is_saturated: float) -> None:
 
 def check_no_binary_activations(model: nn.Module) -> None:
     """Their surrogate gradients need not lead to the worst case."""
-    if any(isinstance(module, BinaryActivation) for module in model.modules()):
+    is_signed = any(fixed.scheme()["bits"] == 1 for fixed in fixed_inputs(model).values())
+    if is_signed or any(isinstance(module, BinaryActivation) for module in model.modules()):
         doubt(
             "The network has binary activations, whose gradients are only stand-ins, so an attack that follows them "
             f"overstates robustness. {ADD_SQUARE}"

@@ -1,14 +1,24 @@
-"""Low-bit weights and binary activations in plain PyTorch: quantizers, training, packed files, popcount inference."""
+"""Low-bit weights and activations in plain PyTorch: quantizers, training, packed files, popcount inference."""
 
 from lightning_utils.binary import pickles_of_0_1
 from lightning_utils.binary.activation import BinaryActivation
 from lightning_utils.binary.bop import Bop
-from lightning_utils.binary.helpers import binarize, binarized, binary_layers, binary_parameter_groups
+from lightning_utils.binary.calibration import quantize
+from lightning_utils.binary.helpers import (
+    binarize,
+    binarized,
+    binary_layers,
+    binary_parameter_groups,
+    layer_quantizers,
+    quantized_weights,
+)
 from lightning_utils.binary.inference.accelerate import accelerate
 from lightning_utils.binary.inference.onnx import export_onnx
 from lightning_utils.binary.packing import load_packed, save_packed
 from lightning_utils.binary.quantizers import (
     BitNetQuantizer,
+    IntegerActivation,
+    IntegerQuantizer,
     IRNetQuantizer,
     LearnedScaleQuantizer,
     Quantizer,
@@ -27,6 +37,8 @@ __all__ = [
     "BitNetQuantizer",
     "Bop",
     "IRNetQuantizer",
+    "IntegerActivation",
+    "IntegerQuantizer",
     "LearnedScaleQuantizer",
     "QuantizedTraining",
     "Quantizer",
@@ -40,7 +52,10 @@ __all__ = [
     "binary_parameter_groups",
     "binary_summary",
     "export_onnx",
+    "layer_quantizers",
     "load_packed",
+    "quantize",
+    "quantized_weights",
     "save_packed",
     "straight_through",
 ]

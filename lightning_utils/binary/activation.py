@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.devices import is_on_cpu
 from lightning_utils._common.errors import UsageError, warn
-from lightning_utils.binary.progress import FollowsProgress
+from lightning_utils.binary.progress import LATEST_RUN, FollowsProgress
 from lightning_utils.binary.quantizers.base import straight_through
 from lightning_utils.binary.quantizers.irnet import narrowing_slope
 
@@ -24,7 +24,7 @@ class BinaryActivation(FollowsProgress):
         gradient: The sign's slope. "ste" is 1 where `abs(x) <= 1`. "polynomial" is `max(0, 2 - 2 * abs(x))`, as
             Bi-Real Net (Liu et al., 2018). "recu" is that too, but training first divides each image by its standard
             deviation. "irnet" is that of `IRNetQuantizer`, which narrows with `progress`. A function of
-            `(x, progress)` returns the slope. `BinarizeWeights` keeps `progress` current.
+            `(x, progress)` returns the slope. Our callbacks keep `progress` current.
         channels: Learn a `shift` for each of this many channels, along dimension 1, and return `sign(x + shift)`.
             That is ReActNet's RSign (Liu et al., 2020).
 
@@ -63,9 +63,9 @@ class BinaryActivation(FollowsProgress):
         return _Sign.apply(x, self.gradient == "ste")
 
     def _slope(self, x: Tensor) -> Tensor:
-        if self.training and not self._is_told_progress():
+        if self.training and not (self._is_told or LATEST_RUN.is_under_way):
             warn(
-                f"Nothing tells {self} the run's `progress`, so that stays 0. Train with BinarizeWeights or "
+                f"Nothing tells {self} the run's `progress`, so that stays 0. Train with Quantize, BinarizeWeights or "
                 "QuantizedTraining, or set its `progress` yourself."
             )
         return (self.gradient if callable(self.gradient) else narrowing_slope)(x, self.progress)

@@ -1,4 +1,4 @@
-"""An optimizer for binary weights that keeps no real ones."""
+"""An optimizer for binary weights that keeps no latent ones."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +12,7 @@ from lightning_utils._common.arguments import real_number
 from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.helpers import binary_parameter_groups
 from lightning_utils.binary.quantizers.base import signs
+from lightning_utils.binary.training.optimizers import flipped_by
 
 
 class ModelParameters(Iterator[nn.Parameter]):
@@ -31,6 +32,9 @@ class Bop(Optimizer):
     `m = (1 - adaptivity) * m + adaptivity * gradient`, and flips each weight for which `w * m > threshold`. A
     layer that has no gradient at the first step, such as a teacher's, gets its values back until it has one.
 
+    Weights of that size need a BatchNorm after their layer. One that has none keeps latent weights, which Adam
+    trains, unless it is named in `layers`.
+
     Args:
         groups: The result of `binary_parameter_groups(model)`. `ImageClassifier` passes them unasked.
         threshold: How large `m` must be to flip a weight.
@@ -39,7 +43,7 @@ class Bop(Optimizer):
 
     >>> from lightning_utils.binary import binary_parameter_groups
     >>> from torch import nn
-    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
     >>> optimizer = Bop(binary_parameter_groups(net), threshold=1e-6, adaptivity=1e-3)
     >>> net[1].weight.unique().tolist()
     [-1.0, 1.0]
@@ -60,9 +64,18 @@ class Bop(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         is_binary = param_group.get("binary")
         if is_binary and param_group.get("weight_decay"):
-            raise UsageError("Bop has no real weights to decay. Leave `weight_decay` out of the binary group.")
-        super().add_param_group({"lr": self._adaptivity, **param_group, "flips": True} if is_binary else param_group)
-        for weight in self.param_groups[-1]["params"] if is_binary else ():
+            raise UsageError("Bop has no latent weights to decay. Leave `weight_decay` out of the binary group.")
+        if is_binary:
+            unnormalized = getattr(weights := param_group["params"], "unnormalized", ())
+            latent = [place for place, weight in enumerate(weights) if weight in unnormalized] if unnormalized else []
+            if latent and len(latent) == len(weights):
+                raise UsageError(
+                    "Bop's weights are -1 and 1, so each of its layers needs a BatchNorm after it, and none has one. "
+                    "Add those, or name the layers in `layers` to flip them anyway."
+                )
+            param_group = {"lr": self._adaptivity, **param_group, "flips": True, "latent": latent}
+        super().add_param_group(param_group)
+        for weight in flipped_by(self.param_groups[-1]):
             self._unsigned[weight] = weight.detach().clone()
             weight.detach().copy_(signs(weight))
 
@@ -72,8 +85,11 @@ class Bop(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
-            (self._flip if group.get("flips") else self._adam)(stepped, group)
+            flipped, stepped = set(flipped_by(group)), [x for x in group["params"] if x.grad is not None]
+            if group.get("flips"):
+                self._flip([weight for weight in stepped if weight in flipped], group)
+                group = next((other for other in self.param_groups if not other.get("flips")), self.defaults)
+            self._adam([parameter for parameter in stepped if parameter not in flipped], group)
         while self.state and self._unsigned:
             weight, unsigned = self._unsigned.popitem()
             if weight not in self.state and torch.equal(weight, signs(unsigned).to(weight)):

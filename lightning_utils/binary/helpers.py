@@ -1,4 +1,4 @@
-"""Ask which layers are binary, and see them so for a moment. Without options, each follows a running training."""
+"""Ask which layers are quantized and how, and see them so for a moment. Each can follow a running training."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,14 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils.binary.networks import are_normalized
 from lightning_utils.binary.quantizers import Quantizer, XNORQuantizer
 from lightning_utils.binary.quantizers.xnor import scaled_signs
 from lightning_utils.binary.selection import Patterns, Selection
-from lightning_utils.binary.training.baking import baked_for_now
+from lightning_utils.binary.training.patches import PatchedLayer
 from lightning_utils.binary.training.plan import Plan
-from lightning_utils.binary.training.running import run_of
-from lightning_utils.binary.training.weights import Weights
+from lightning_utils.binary.training.session import QuantizedTraining, training_of
+from lightning_utils.scheme.inputs import FixedInput, input_of
 from lightning_utils.scheme.layout import Layout, weight_of, weighted_layers
+from lightning_utils.scheme.notes import levels_of
 
 
 def binarize(weight: Tensor, *, scale: bool = True, transposed: bool = False, groups: int = 1) -> Tensor:
@@ -51,7 +53,7 @@ def binary_layers(
 ) -> dict[str, nn.Module]:
     """Return the layers that `BinarizeWeights` would choose with the same options, by name.
 
-    With no options, and while a `BinarizeWeights` runs on the model, they are the ones that it has chosen.
+    With no options, and while one of our callbacks runs on the model, they are those whose weights it quantizes.
 
     Args:
         model: Any module.
@@ -65,14 +67,73 @@ def binary_layers(
     ['1']
     """
     selection = Selection.of(layers, exclude, binary_first, binary_last)
-    if selection != Selection.of() or (run := run_of(model)) is None:
+    if selection != Selection.of() or (training := training_of(model)) is None:
         return selection.choose(model)
-    if run.weights is not None:
-        chosen = run.weights.layers_in_use()
+    if training.layers is not None:
+        chosen = {layer for weight in training.layers.weights for layer in weight.layers.values()}
     else:  # the optimizers are being made, and `model` is what one of them will train
-        names = run.plan.layer_names(run.model, [set(model.parameters())], run.record)
-        chosen = set(map(run.model.get_submodule, names))
+        rules = training.plan.choose(training.model, [set(model.parameters())], training.record)
+        chosen = {training.model.get_submodule(name) for name, (rule, _) in rules.items() if rule is not None}
     return {name: layer for name, layer in weighted_layers(model).items() if layer in chosen}
+
+
+def layer_quantizers(model: nn.Module, *, inputs: bool = False) -> dict[str, nn.Module]:
+    """Return the quantizer of each layer's weights or, with `inputs`, of its input, by the layer's name.
+
+    They are those of the training that runs on `model`. Afterwards only those of the inputs remain, as they were fixed.
+
+    >>> import torch
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> with QuantizedTraining(net, torch.optim.Adam(net.parameters()), weights=4):
+    ...     layer_quantizers(net)
+    {'1': IntegerQuantizer(bits=4, zero=True)}
+    """
+    found: dict[nn.Module, Any] = {layer: input_of(layer) for layer in model.modules() if inputs}
+    for layer in _layers_in_training(model):
+        if (part := layer.input if inputs else layer.weight) is not None:
+            found[layer.module] = getattr(part.quantizer, "function", None)
+            if not isinstance(found[layer.module], nn.Module):
+                found[layer.module] = part.quantizer
+    return {name: found[layer] for name, layer in weighted_layers(model).items() if found.get(layer) is not None}
+
+
+def quantized_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return the weights that the quantized layers compute with now, by name. A penalty on them can join the loss.
+
+    During training each call runs the quantizers, and the gradient goes through them. Otherwise these are the
+    parameters that hold low-bit values.
+
+    >>> import torch
+    >>> net = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    >>> with QuantizedTraining(net, torch.optim.Adam(net.parameters()), weights=4):
+    ...     sum(weight.abs().mean() for weight in quantized_weights(net).values()).backward()
+    >>> net[1].weight.grad.shape
+    torch.Size([8, 8])
+    """
+    layers = weighted_layers(model)
+    if not (in_training := {layer.module: layer for layer in _layers_in_training(model)}):
+        return {name: weight_of(x) for name, x in layers.items() if levels_of(weight_of(x), Layout.of(x))}
+    chosen = {name: in_training[layer] for name, layer in layers.items() if layer in in_training}
+    present = {name: (layer, layer.present_weight()) for name, layer in chosen.items()}
+    return {name: weight for name, (layer, weight) in present.items() if layer.weight is not None}
+
+
+def fixed_inputs(model: nn.Module) -> dict[nn.Module, FixedInput]:
+    """What evaluation applies to each layer's input, also during training."""
+    found = {layer: input_of(layer) for layer in model.modules()}
+    found |= {layer.module: layer.input.validated() for layer in _layers_in_training(model) if layer.input is not None}
+    return {layer: fixed for layer, fixed in found.items() if fixed is not None}
+
+
+def _layers_in_training(model: nn.Module) -> list[PatchedLayer]:
+    training = training_of(model)
+    return [] if training is None or training.layers is None else training.layers.all
+
+
+class BinaryWeights(list):
+    """The weights of a binary group. `unnormalized` are those of default layers that no normalization follows."""
+
+    unnormalized: frozenset[Tensor] = frozenset()
 
 
 def binary_parameter_groups(
@@ -85,7 +146,7 @@ def binary_parameter_groups(
 ) -> list[dict[str, Any]]:
     """Return two optimizer groups: the real parameters, and the binary weights with no weight decay.
 
-    Decay pulls real weights towards zero, where noise flips their signs. The selection is that of
+    Decay pulls latent weights towards zero, where noise flips their signs. The selection is that of
     `binary_layers`. The second group has `"binary": True`, by which `Bop` knows it.
 
     >>> import torch
@@ -96,10 +157,13 @@ def binary_parameter_groups(
     [(5, 0.0005), (1, 0.0)]
     """
     selection = binary_layers(model, layers=layers, exclude=exclude, binary_first=binary_first, binary_last=binary_last)
-    binary = {weight_of(layer) for layer in selection.values()}
+    chosen, training = {weight_of(layer) for layer in selection.values()}, training_of(model)
+    binary = BinaryWeights(parameter for parameter in model.parameters() if parameter in chosen)
+    if layers is None and (training is None or training.plan.selection.layers is None):
+        binary.unnormalized = frozenset(map(weight_of, set(selection.values()) - are_normalized(model)))
     return [
-        {"params": [p for p in model.parameters() if p not in binary]},
-        {"params": [p for p in model.parameters() if p in binary], "weight_decay": 0.0, "binary": True},
+        {"params": [parameter for parameter in model.parameters() if parameter not in chosen]},
+        {"params": binary, "weight_decay": 0.0, "binary": True},
     ]
 
 
@@ -116,7 +180,7 @@ def binarized(
 ) -> Iterator[nn.Module]:
     """Give `model` binary weights inside the block, and its real ones back afterwards, whatever happens.
 
-    With no options, and while a `BinarizeWeights` runs on the model, they are the weights that it validates.
+    With no options, and while one of our callbacks runs on the model, they are the weights that it validates.
     Otherwise the selection is that of `binary_layers`, and the rule is `quantizer` at the end of its run, or by
     default `binarize` with `scale`. Nothing is centred or clamped, and baked weights stay as they are.
 
@@ -131,31 +195,32 @@ def binarized(
     selection = Selection.of(layers, exclude, binary_first, binary_last)
     if quantizer is not None and not scale:
         raise UsageError("`scale` is an option of the default rule. Leave it out beside `quantizer`.")
-    run = run_of(model) if (selection, scale, quantizer) == (Selection.of(), True, None) else None
-    if run is not None and run.weights is not None:
+    running = training_of(model) if (selection, scale, quantizer) == (Selection.of(), True, None) else None
+    if running is not None and running.layers is not None:
         with as_validated(model):
             yield model
         return
-    if run is not None:
-        names = list(binary_layers(model))
-        selection, quantizer = Selection.of(names), run.plan.quantizer
-    weights = Weights(model, [], Plan.of(selection, quantizer or XNORQuantizer(scale=scale)), progress=1.0)
-    for weight in weights.all:
-        weight.quantizing |= not scale  # taking the scale off is a change also for binary weights
-    if any(list(weight.quantizer.parameters()) for weight in weights.quantizing()):
+    plan = Plan.binary(selection, quantizer or XNORQuantizer(scale=scale))
+    if running is not None:
+        plan = Plan(Selection.of(list(binary_layers(model))), {"*": running.plan.weights.get("*")}, {}, 0.0)
+    chosen = QuantizedTraining._of(model, plan, None)._choose([])
+    for weight in [] if scale else chosen.weights:
+        weight.take_as(baked=False)  # taking the scale off is a change also for binary weights
+    if any(list(weight.quantizer.parameters()) for weight in chosen.quantizing()):
         raise UsageError(
-            f"The parameters of {quantizer} are learned, and only its run has them. Use that callback's `bake`."
+            f"The parameters of {plan.weights['*']} are learned, and only its run has them. Use that callback's "
+            "`bake`, or `quantize` for a calibrated copy."
         )
-    with baked_for_now(weights, weights.quantizing()):
+    with chosen.baked_for_now():
         yield model
 
 
 @contextmanager
 def as_validated(model: nn.Module) -> Iterator[None]:
     """Inside the block, the weights of `model` are those that it computes with, also during training."""
-    run = run_of(model)
-    if run is None or run.weights is None:
+    if (training := training_of(model)) is None or training.layers is None:
         yield
         return
-    with baked_for_now(run.weights, run.weights.quantizing()):
+    training.layers.review(training.record)
+    with training.layers.baked_for_now():
         yield

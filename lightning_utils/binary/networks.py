@@ -1,13 +1,11 @@
 """Tell apart the networks in a module that holds several, such as a student and its teacher."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import reduce
-from operator import or_
+from itertools import pairwise
 
 from torch import Tensor, nn
-from torch.autograd.graph import Node, get_gradient_edge
 
-from lightning_utils.scheme.layout import Layout, weight_of
+from lightning_utils.scheme.layout import Layout, is_weighted, weight_of
 
 Layers = list[nn.Module]
 
@@ -69,27 +67,17 @@ def networks(model: nn.Module, layers: Layers, optimized: Sequence[Collection[Te
 
 def is_among(layer: nn.Module, parameters: Collection[Tensor]) -> bool:
     """Whether `parameters` holds the weight of `layer`, or what a computed weight is made from."""
-    return any(parameter in parameters for name, parameter in layer.named_parameters() if name != "bias")
+    return any(parameter in parameters for name, parameter in layer.named_parameters() if not name.endswith("bias"))
 
 
-def last_layers(loss: Tensor, layers: Layers) -> Layers:
-    """Those of `layers` that `loss` depends on, and that feed none of the others, as its autograd graph shows."""
-    trained = [layer for layer in layers if weight_of(layer).requires_grad]
-    bits = {get_gradient_edge(weight_of(layer)).node: 1 << place for place, layer in enumerate(trained)}
-    # For each node, as a set of bits: the layers whose weights it depends on.
-    depends: dict[Node, int] = {}
-    feeding, stack = 0, [] if loss.grad_fn is None else [loss.grad_fn]
-    while stack:
-        inputs = [node for node, _ in stack[-1].next_functions if node is not None]
-        if waiting := [node for node in inputs if node not in depends]:
-            stack += waiting
-            continue
-        sets, node = [depends[each] for each in inputs], stack.pop()
-        depends[node] = reduce(or_, sets, bits.get(node, 0))
-        for weight in (each for each in sets if each.bit_count() == 1):  # a weight meets its layer's input here
-            feeding |= depends[node] & ~weight
-    last = depends.get(loss.grad_fn, 0) & ~feeding if loss.grad_fn else 0
-    return [layer for place, layer in enumerate(trained) if last >> place & 1]
+def are_normalized(model: nn.Module) -> set[nn.Module]:
+    """The layers whose output a normalization takes, as far as the order and the sizes of the modules show."""
+    leaves = [x for x in model.modules() if is_weighted(x) or "Norm" in type(x).__name__]
+    found = {layer for layer, following in pairwise(leaves) if is_weighted(layer) and not is_weighted(following)}
+    for parent in (x for x in model.modules() if not isinstance(x, nn.Sequential)):
+        sizes = {getattr(child, "num_features", None) for child in parent.children()}
+        found |= {child for child in parent.children() if is_weighted(child) and _channels(child)[1] in sizes}
+    return found
 
 
 def _are_alternatives(group: list[Layers]) -> bool:

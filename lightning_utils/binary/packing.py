@@ -1,18 +1,18 @@
-"""Files with one bit for each binary weight, and two for each ternary one. docs/inference.md describes the format."""
+"""Files that hold each low-bit weight at that many bits. docs/inference.md describes the format."""
 
 import json
 import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_utils._common.errors import UsageError, warn
+from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.helpers import as_validated
 from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.checkpoints.atomic import atomic_write
@@ -21,62 +21,71 @@ from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.reading import read_safetensors
 from lightning_utils.checkpoints.state import load_state
 from lightning_utils.checkpoints.weights import PACKED_FORMAT
-from lightning_utils.scheme.detection import Levels, find_levels, has_many_levels
+from lightning_utils.scheme.inputs import entries_in
 from lightning_utils.scheme.layout import Layout
+from lightning_utils.scheme.levels import Levels
+from lightning_utils.scheme.notes import levels_of, notes_by_key, scheme_of
 
-PACKED = Format("The packed file", [lambda old: {**old, "tied": "{}", "notes": "{}"}])
+_SUFFIXES = ("signs", "middle", "codes", "scales", "zero_points", "levels")
+PACKED = Format("The packed file", [lambda old: {**old, "tied": "{}", "notes": "{}"}, dict])  # 3 adds codes
 
 
 @dataclass(frozen=True, repr=False)
 class PackingReport:
-    """The keys of the weights that a packed file holds at one bit, at two, and as they are for their many levels."""
+    """The keys of the weights that a packed file holds with two levels, three or more, and the `bits` of each."""
 
     binary: list[str]
     ternary: list[str]
     more_levels: list[str]
+    bits: dict[str, int]
 
     def __repr__(self) -> str:
-        kinds = {
-            "Binary, at one bit": self.binary,
-            "Ternary, at two bits": self.ternary,
-            "With more than three levels, stored as they are": self.more_levels,
-        }
+        kinds = {"Binary, at one bit": self.binary, "Ternary, at two bits": self.ternary}
+        kinds |= {f"At {n} bits": [key for key in self.more_levels if self.bits[key] == n] for n in range(2, 9)}
         lines = [f"{kind}: {', '.join(keys)}" for kind, keys in kinds.items() if keys]
         return "\n".join([*lines, "All else is stored as it is."])
 
 
 def packed_parts(weight: Tensor, levels: Levels) -> dict[str, Tensor]:
     """What a packed file holds in the place of `weight`, by the suffix of its key."""
-    layout, filters = levels.layout, levels.layout.by_filter(weight)
+    codes, filters = levels.codes(weight).cpu().numpy(), len(levels.layout.by_filter(weight))
+    if levels.count > 3:
+        bits = {"codes": np.unpackbits(codes.reshape(-1, 1), axis=1)[:, 8 - levels.bits :]}
+    else:
+        bits = {"signs": codes == 0} | ({"middle": codes == 1} if levels.count == 3 else {})
+    parts = {name: torch.from_numpy(np.packbits(each, axis=None)) for name, each in bits.items()}
+    if levels.count > 3 and levels.scales is not None:
+        zero_points = {} if levels.zero_points is None else {"zero_points": levels.zero_points.flatten().short()}
+        return {**parts, **zero_points, "scales": levels.scales.flatten().cpu().clone()}
+    if levels.count > 3:
+        return {**parts, "levels": levels.table.cpu().clone()}
+    table = levels.table.cpu().expand(filters, -1)
+    if torch.equal(table, -table.flip(1)):
+        return {**parts, "scales": table[:, -1].abs()}
+    return {**parts, "levels": table[:, [0, -1, 1][: levels.count]].contiguous()}
 
-    def one_bit_each(mask: Tensor) -> Tensor:
-        return torch.from_numpy(np.packbits(layout.as_stored(mask.view(filters.shape)).cpu().numpy(), axis=None))
 
-    rows = filters.flatten(1)
-    parts = {"signs": one_bit_each(rows.signbit() if levels.is_signs else rows == levels.low)}
-    if levels.middle is not None:
-        parts["middle"] = one_bit_each(rows == levels.middle)
-    if levels.is_symmetric:
-        return {**parts, "scales": levels.high.abs().flatten()}
-    return {**parts, "levels": torch.cat([x for x in (levels.low, levels.high, levels.middle) if x is not None], 1)}
-
-
-def _unpack(parts: Mapping[str, Tensor], shape: list[int], transposed: bool, groups: int) -> Tensor:
+def _unpack(
+    parts: Mapping[str, Tensor], shape: list[int], transposed: bool, groups: int, integers: list[int] | None = None
+) -> Tensor:
     layout, count = Layout(transposed, groups), math.prod(shape)
 
-    def mask(name: str) -> Tensor:
-        if parts[name].shape != (math.ceil(count / 8),):
+    def numbers(name: str, bits: int = 1) -> Tensor:
+        if parts[name].shape != (math.ceil(count * bits / 8),):
             raise UsageError(f"{parts[name].numel()} bytes of {name} do not fit the shape {shape}")
-        return layout.by_filter(torch.from_numpy(np.unpackbits(parts[name].numpy(), count=count)).view(shape)).bool()
+        digits = np.unpackbits(parts[name].numpy(), count=count * bits).reshape(count, bits)
+        return torch.from_numpy(np.packbits(digits, axis=1) >> 8 - bits).view(shape)
 
-    is_low = mask("signs")
-    if "scales" in parts:
-        table = torch.stack([-parts["scales"], parts["scales"], torch.zeros_like(parts["scales"])], 1)
-    else:
-        table = parts["levels"]
-    low, high, *middle = (column.view(len(is_low), *[1] * (len(shape) - 1)) for column in table.unbind(1))
-    filters = torch.where(is_low, low, high)
-    return layout.as_stored(torch.where(mask("middle"), middle[0], filters) if "middle" in parts else filters)
+    if "codes" in parts:
+        if integers is None:
+            levels = Levels(layout, parts["levels"])
+        else:
+            zero_points = parts["zero_points"][:, None] if "zero_points" in parts else None
+            levels = Levels.even(layout, range(*integers), parts["scales"][:, None], zero_points)
+        return levels.values(numbers("codes", levels.bits))
+    codes, scales = 1 - numbers("signs"), parts.get("scales")
+    table = parts["levels"] if scales is None else torch.stack([-scales, scales, torch.zeros_like(scales)], 1)
+    return Levels(layout, table).values(codes.masked_fill(numbers("middle").bool(), 2) if "middle" in parts else codes)
 
 
 def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> str:
@@ -109,7 +118,7 @@ def _are_identical(one: Tensor, other: Tensor) -> bool:
 
 
 def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], description: Description) -> PackingReport:
-    """Write a state dict, with its binary and ternary weights packed."""
+    """Write a state dict, with its low-bit weights packed."""
     from safetensors.torch import save
 
     for key, value in state.items():
@@ -120,45 +129,49 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], descripti
                 f"{key!r} is sharded over the processes. Save a checkpoint with `save_distributed_checkpoint=False`, "
                 "and pack that with `lightning-utils export`."
             )
-    tensors, packed, report, tied = {}, {}, PackingReport([], [], []), _first_of_each_tie(state)
+    found: dict[str, Levels] = {}
+    tensors, packed, tied = {}, {}, _first_of_each_tie(state)
+    stated = notes_by_key(description.scheme)
     for key, value in state.items():
         if key in tied:
-            for keys in vars(report).values():
-                if tied[key] in keys:
-                    keys.append(key)
+            found |= {key: found[tied[key]]} if tied[key] in found else {}
             continue
         tensor = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        if (levels := find_levels(tensor) if key.endswith("weight") else None) is None:
+        if (levels := levels_of(tensor, note=stated.get(key)) if key.endswith("weight") else None) is None:
             tensors[key] = tensor
-            if key.endswith("weight") and has_many_levels(tensor):
-                report.more_levels.append(key)
             continue
         tensors.update({f"{key}:{suffix}": part for suffix, part in packed_parts(tensor, levels).items()})
-        packed[key] = {"shape": list(tensor.shape), **vars(levels.layout)}
-        (report.binary if levels.bits == 1 else report.ternary).append(key)
-    if not packed and not report.more_levels:
+        found[key], packed[key] = levels, {"shape": list(tensor.shape), **vars(levels.layout)}
+        if levels.count > 3 and (integers := levels.integers) is not None:
+            packed[key]["integers"] = [integers.start, integers.stop, integers.step]
+    if not packed and not entries_in(state):
         raise UsageError(
-            "There are no binary weights to pack. Train with BinarizeWeights first, and past its `start`. With "
-            "`keep_real=True` the model and its checkpoints are real: in Python, call the callback's `bake(model)` and "
-            "then `save_packed`."
+            "There are no binary weights to pack, nor other low-bit ones. Use `quantize`, or train with Quantize or "
+            "BinarizeWeights past its `start`. With `keep_real=True` the model and its checkpoints are real: in "
+            "Python, call the callback's `bake(model)` and then `save_packed`."
         )
-    notes = {KEY: description.to_hand_on().stored()}
+    scheme = scheme_of(found, state)
+    for note in notes_by_key(scheme).values():
+        note.pop("scales", None)  # the file has them as tensors
+    notes = {KEY: replace(description.to_hand_on(), scheme=scheme).stored()}
     described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes))}
     metadata = {name: str(value) for name, value in PACKED.stamp({"format": PACKED_FORMAT, **described}).items()}
     with atomic_write(path) as file:
         file.write(save(tensors, {**metadata, "crc32": _checksum(tensors, metadata)}))
-    return report
+    kinds = [[key for key, levels in found.items() if min(levels.count, 4) == count] for count in (2, 3, 4)]
+    return PackingReport(kinds[0], kinds[1], kinds[2], {key: levels.bits for key, levels in found.items()})
 
 
 def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> PackingReport:
-    """Save the state dict of `model` with one bit for each binary weight, two for a ternary one, and all else as it is.
+    """Save the state dict of `model` with each low-bit weight at its 1 to 8 bits, and all else as it is.
 
-    The levels are found from the weights themselves; during training, from those that are validated. The file, at a
-    path or a URL, is written whole or not at all. It says which of our networks it holds and, for a classifier, what
+    During training, the weights are those that are validated. The file, at a path or a URL, is written whole or not
+    at all. It says which of our networks it holds and, for a classifier, what
     the classes are and how images are prepared.
 
     Returns:
-        A report that prints, with the keys of the `binary` and `ternary` weights, and of those with `more_levels`.
+        A report that prints, with the keys of the `binary` and `ternary` weights and of those with `more_levels`, and
+        the `bits` of each.
 
     >>> from lightning_utils.binary import binarized
     >>> from torch import nn
@@ -168,17 +181,11 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str]) -> PackingReport
     ['1.weight']
     """
     with as_validated(model):
-        report = pack_state(model.state_dict(), path, Description.of(model))
-    if report.more_levels:
-        warn(
-            f"These weights have more than three levels, so they are stored as they are: "
-            f"{', '.join(report.more_levels)}."
-        )
-    return report
+        return pack_state(model.state_dict(), path, Description.to_store(model))
 
 
 def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Load a file of `save_packed` into a plain model, which then gives bit-identical results.
+    """Load a file of `save_packed` into a plain model, with any quantized inputs. It then gives bit-identical results.
 
     Raises:
         UsageError: If the file is damaged, foreign, newer or for another model. The model is unchanged.
@@ -202,7 +209,11 @@ def load_packed(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def is_packed(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bool:
     """Whether a safetensors file is one of ours, even if damage has changed one of the marks of that."""
     has_our_fields = {"packed", "crc32"} <= metadata.keys()
-    return metadata.get("format") == PACKED_FORMAT or has_our_fields or any(key.endswith(":signs") for key in tensors)
+    return (
+        metadata.get("format") == PACKED_FORMAT
+        or has_our_fields
+        or any(key.endswith((":signs", ":codes")) for key in tensors)
+    )
 
 
 def unpacked(
@@ -217,9 +228,13 @@ def unpacked(
         if checksum != _checksum(tensors, None if version == "1" else metadata):
             raise UsageError("its checksum differs")
         for key, described in json.loads(fields["packed"]).items():
-            suffixes = [name for name in ("signs", "middle", "scales", "levels") if f"{key}:{name}" in state]
+            suffixes = [name for name in _SUFFIXES if f"{key}:{name}" in state]
             state[key] = _unpack({suffix: state.pop(f"{key}:{suffix}") for suffix in suffixes}, **described)
         state.update({key: state[first] for key, first in json.loads(fields["tied"]).items()})
-        return state, json.loads(fields["notes"])
+        notes, tied = json.loads(fields["notes"]), json.loads(fields["tied"])
+        for key, note in notes_by_key(notes.get(KEY, {}).get("scheme", {})).items():
+            if "integers" in note and (scales := tensors.get(f"{tied.get(key, key)}:scales")) is not None:
+                note["scales"] = scales.tolist()
+        return state, notes
     except (ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error}). Copy or export it again.") from error

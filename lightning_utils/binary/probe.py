@@ -18,7 +18,6 @@ class Usage:
 
     calls: int = 0
     binary_input: bool = True  # every input held only -1 and 1
-    input_ndim: int = 0
 
 
 def as_arguments(example_input: Any) -> tuple[Any, ...]:
@@ -56,7 +55,6 @@ def probe(model: nn.Module, example_input: Any) -> tuple[dict[nn.Module, Usage],
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         use, x = usage[module], next(iter([*args, *kwargs.values()]), None)
         use.calls += 1
-        use.input_ndim = x.ndim if isinstance(x, Tensor) else 0
         if is_weighted(module) and isinstance(x, Tensor):
             use.binary_input &= is_signs(x)
 

@@ -2,33 +2,29 @@
 
 import difflib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_utils._common.errors import UsageError, WrongTypeError
 from lightning_utils.binary.networks import Layers, is_among, networks
-from lightning_utils.scheme.layout import Layout, weight_of, weighted_layers
+from lightning_utils.scheme.layout import Layout, is_weighted, weight_name, weight_of, weighted_layers
 
 Patterns = str | Sequence[str]
-T = TypeVar("T")
-
-
-class NothingSelected(UsageError):
-    """The options leave no layer to be binary."""
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The options that choose layers, as `binary_layers` describes them."""
+    """The options that choose layers, as `binary_layers` describes them, and whether attention needs no naming."""
 
     layers: list[str] | None
     exclude: list[str]
     binary_first: bool
     binary_last: bool
+    takes_attention: bool = False
 
     @classmethod
     def of(
@@ -42,54 +38,75 @@ class Selection:
         patterns = None if layers is None else _as_patterns(layers)
         return cls(patterns, _as_patterns(exclude), bool(binary_first), bool(binary_last))
 
-    def inner(self, network: list[T]) -> list[T]:
-        """A network's layers without its first and last, unless those are asked for."""
-        return network[0 if self.binary_first else 1 : None if self.binary_last else -1]
+    def options(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "takes_attention"}
+
+    def trained_networks(self, model: nn.Module, optimized: Sequence[Collection[Tensor]]) -> dict[str, Layers]:
+        """The layers that are trainable and in an optimizer, network by network."""
+        unfrozen = {parameter for parameter in model.parameters() if parameter.requires_grad}
+        trainable = [layer for layer in usable_layers(model, self.takes_attention) if is_among(layer, unfrozen)]
+        # An optimizer that holds none of them steps copies of its own, and tells nothing.
+        trained = [layer for layer in trainable if any(is_among(layer, held) for held in optimized)] or trainable
+        return networks(model, trained, optimized)
+
+    def by_default(self, model: nn.Module, optimized: Sequence[Collection[Tensor]]) -> set[nn.Module]:
+        """Each trained network's layers without its first and last, unless those are asked for."""
+        inner = slice(0 if self.binary_first else 1, None if self.binary_last else -1)
+        return {layer for network in self.trained_networks(model, optimized).values() for layer in network[inner]}
 
     def excluded(self, model: nn.Module) -> set[nn.Module]:
         """The modules that `exclude` names."""
-        return {module for pattern in self.exclude for module in _match(model, pattern, "exclude")}
+        return {module for pattern in self.exclude for module in match(model, pattern, "exclude")}
 
-    def choose(self, model: nn.Module, optimized: Sequence[Collection[Tensor]] = ()) -> dict[str, nn.Module]:
-        """The chosen layers by name. `optimized` holds the parameters of each optimizer, where they are known."""
+    def choose(
+        self, model: nn.Module, optimized: Sequence[Collection[Tensor]] = (), also: Collection[nn.Module] = ()
+    ) -> dict[str, nn.Module]:
+        """The chosen layers by name, with those in `also`. `optimized` holds each optimizer's parameters, if known."""
         if self.layers is None:
-            trained = trained_networks(model, optimized).values()
-            chosen = {layer for network in trained for layer in self.inner(network)}
+            chosen = self.by_default(model, optimized)
             why_none = (
-                f"{sum(map(len, trained))} convolution or Linear layers are trained, and a network's first and last "
-                "stay real unless you pass `binary_first=True` or `binary_last=True`"
+                f"{sum(map(len, self.trained_networks(model, optimized).values()))} convolution or Linear layers are "
+                "trained, and a network's first and last stay real unless you pass `binary_first=True` or "
+                "`binary_last=True`"
             )
         else:
-            chosen = {layer for pattern in self.layers for layer in _named_layers(model, pattern)}
+            chosen = {layer for pattern in self.layers for layer in self._named_layers(model, pattern)}
             why_none = "`layers` is empty"
-        if chosen:
+        if chosen := chosen.union(also):
             why_none = "`exclude` removes them all, or they share their weights with layers that stay real"
         chosen -= self.excluded(model)
 
         selection = {name: layer for name, layer in weighted_layers(model).items() if layer in chosen}
         for name, layer in selection.items():
             check_weight(name, layer)
-        selection = _settle_ties(model, selection, by_name=self.layers is not None)
+        selection = _settle_ties(model, selection, named=also if self.layers is None else chosen)
         if not selection:
-            raise NothingSelected(f"No layer is selected for binary weights: {why_none}.")
+            raise UsageError(f"No layer is selected for low-bit weights: {why_none}.")
         return selection
 
+    def _named_layers(self, model: nn.Module, pattern: str) -> set[nn.Module]:
+        matched = match(model, pattern, "layers")
+        by_its_name = set() if pattern.endswith("*") else _named(model, pattern)
+        attention = {inner for module in by_its_name & _attention(model) for inner in module.modules()}
+        if layers := matched.intersection(usable_layers(model, self.takes_attention)).union(
+            filter(is_weighted, attention)
+        ):
+            return layers
+        raise UsageError(
+            f"`layers` names {pattern!r}, which holds no layer that can be binary or low-bit. Choose convolutions or "
+            "Linear layers outside a metric, or name a MultiheadAttention itself."
+        )
 
-def usable_layers(model: nn.Module) -> Layers:
+
+def _attention(model: nn.Module) -> set[nn.Module]:
+    return {x for module in model.modules() if isinstance(module, nn.MultiheadAttention) for x in module.modules()}
+
+
+def usable_layers(model: nn.Module, takes_attention: bool) -> Layers:
     """The layers that could have low-bit weights."""
-    # Attention reads the weight of its `out_proj` and never calls it, so that it would train as a real layer.
-    bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
-    in_metric = {inner for m in model.modules() if isinstance(m, Metric) for inner in m.modules()}
-    return [layer for layer in weighted_layers(model).values() if layer not in bypassed and layer not in in_metric]
-
-
-def trained_networks(model: nn.Module, optimized: Sequence[Collection[Tensor]]) -> dict[str, Layers]:
-    """The layers that are trainable and in an optimizer, network by network."""
-    unfrozen = {parameter for parameter in model.parameters() if parameter.requires_grad}
-    trainable = [layer for layer in usable_layers(model) if is_among(layer, unfrozen)]
-    # An optimizer that holds none of them steps copies of its own, and tells nothing.
-    trained = [layer for layer in trainable if any(is_among(layer, held) for held in optimized)] or trainable
-    return networks(model, trained, optimized)
+    left_out = {inner for module in model.modules() if isinstance(module, Metric) for inner in module.modules()}
+    left_out |= set() if takes_attention else _attention(model)
+    return [layer for layer in weighted_layers(model).values() if layer not in left_out]
 
 
 def _as_patterns(patterns: Patterns) -> list[str]:
@@ -99,26 +116,18 @@ def _as_patterns(patterns: Patterns) -> list[str]:
     return [str(name) for name in names]
 
 
-def _named_layers(model: nn.Module, pattern: str) -> set[nn.Module]:
-    matched = _match(model, pattern, "layers").intersection(usable_layers(model))
-    if not matched:
-        raise UsageError(
-            f"`layers` names {pattern!r}, which holds no layer that can be binary. Choose "
-            "convolutions or Linear layers, other than a metric's or MultiheadAttention's `out_proj`."
-        )
-    return matched
-
-
-def _match(model: nn.Module, pattern: str, option: str) -> set[nn.Module]:
-    """The modules that `pattern` names, and all inside them."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    found = {
-        inner
-        for name, module in modules.items()
+def _named(model: nn.Module, pattern: str) -> set[nn.Module]:
+    return {
+        module
+        for name, module in model.named_modules(remove_duplicate=False)
         if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name.replace("_orig_mod.", ""), pattern)
-        for inner in module.modules()
     }
-    if not found:
+
+
+def match(model: nn.Module, pattern: str, option: str) -> set[nn.Module]:
+    """The modules that `pattern` names, and all inside them."""
+    if not (found := {inner for module in _named(model, pattern) for inner in module.modules()}):
+        modules = dict(model.named_modules(remove_duplicate=False))
         close = [name for name in modules if fnmatchcase(name, f"*.{pattern}")][:3]
         close = close or difflib.get_close_matches(pattern, modules)
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "See `model.named_modules()`."
@@ -128,18 +137,20 @@ def _match(model: nn.Module, pattern: str, option: str) -> set[nn.Module]:
 
 def check_weight(name: str, layer: nn.Module) -> None:
     """Raise unless the layer's weight is a plain parameter."""
-    weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    if weight is None:
+    weight = layer._parameters.get(weight_name(layer))
+    if not isinstance(weight, nn.Parameter):
         raise UsageError(
-            f"Layer {name!r} cannot be binary: its `weight` is computed, not a parameter (pruning, "
+            f"Layer {name!r} cannot be quantized: its `weight` is computed, not a parameter (pruning, "
             f"`weight_norm` or `spectral_norm`). Remove that, or pass `exclude=[{name!r}]`."
         )
     if nn.parameter.is_lazy(weight):
         raise UsageError(f"Layer {name!r} is lazy and has no weight yet. Run the model once first.")
 
 
-def _settle_ties(model: nn.Module, selection: dict[str, nn.Module], by_name: bool) -> dict[str, nn.Module]:
-    """A shared weight is stored once, so it is binary in the same way for all its users or for none."""
+def _settle_ties(
+    model: nn.Module, selection: dict[str, nn.Module], named: Collection[nn.Module]
+) -> dict[str, nn.Module]:
+    """A shared weight is stored once, so it is quantized in the same way for all its users or for none."""
     users: dict[nn.Parameter, list[str]] = {}
     for name, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
@@ -147,7 +158,7 @@ def _settle_ties(model: nn.Module, selection: dict[str, nn.Module], by_name: boo
     settled = dict(selection)
     for name, layer in selection.items():
         for other in users[weight_of(layer)]:
-            if other not in selection and not by_name:
+            if other not in selection and layer not in named:
                 settled.pop(name, None)
             elif other not in selection:
                 raise UsageError(
@@ -156,6 +167,6 @@ def _settle_ties(model: nn.Module, selection: dict[str, nn.Module], by_name: boo
             elif Layout.of(selection[other]) != Layout.of(layer):
                 raise UsageError(
                     f"Layers {name!r} and {other!r} share a weight but cut it into different filters, "
-                    "so it has no single binary form. Exclude both."
+                    "so it has no single quantized form. Exclude both."
                 )
     return settled

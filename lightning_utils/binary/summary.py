@@ -1,4 +1,4 @@
-"""A table of what is binary in a model, and what that saves."""
+"""A table of what is low-bit in a model, and what that saves."""
 
 import html
 from dataclasses import astuple, dataclass
@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_utils.binary.helpers import as_validated
-from lightning_utils.binary.operations import count_operations
+from lightning_utils.binary.helpers import as_validated, fixed_inputs
+from lightning_utils.binary.operations import Product, count_operations
 from lightning_utils.binary.packing import packed_parts
 from lightning_utils.binary.probe import as_arguments, probe
-from lightning_utils.scheme.detection import find_levels, has_many_levels
-from lightning_utils.scheme.layout import is_weighted, weight_of
+from lightning_utils.scheme.layout import Layout, is_weighted, weight_of
+from lightning_utils.scheme.notes import levels_of
 
 _HEADER = ("layer", "type", "weight bits", "input bits", "parameters", "bytes", "multiply-adds")
 
@@ -38,6 +38,7 @@ class Summary:
     bops: int
     flops: int
     more_levels: list[str]
+    bit_operations: int
 
     @property
     def ops(self) -> float:
@@ -51,14 +52,12 @@ class Summary:
 
     def _caption(self) -> list[str]:
         size = sum(row.bytes for row in self.rows)
-        lines = [
+        return [
             f"{self.float_bytes / max(size, 1):.1f}x smaller than in float; "
             f"{self.bops / max(self.bops + self.flops, 1):.1%} of the multiply-adds are binary.",
-            f"For one sample: {self.bops:,} bops, {self.flops:,} flops, {self.ops:,.0f} ops.",
+            f"For one sample: {self.bops:,} bops, {self.flops:,} flops, {self.ops:,.0f} ops; "
+            f"{self.bit_operations:,} bit operations.",
         ]
-        if self.more_levels:
-            lines.append(f"With more than three levels, and stored as they are: {', '.join(self.more_levels)}")
-        return lines
 
     def __repr__(self) -> str:
         rows = [list(_HEADER), *self._cells()]
@@ -80,13 +79,13 @@ class Summary:
 def binary_summary(model: nn.Module, example_input: Tensor | tuple[Any, ...]) -> Summary:
     """List each layer's weight and input precision, parameters, packed bytes and multiply-adds.
 
-    Precision is read from the values, so call it during or after `fit`, or inside `binarized(model)`. Multiply-adds
-    are counted by torch's `FlopCounterMode`, for the whole example, and listed under the module that computes them.
+    The bits are those that a layer states, or else those of the values that it computes with. Multiply-adds are
+    counted by torch's `FlopCounterMode`, for the whole example, and listed under the module that computes them.
 
     Returns:
         A table with a list of `rows`, and these counts for one sample, along the example's first dimension: `bops`,
-        the multiply-adds whose weights and inputs are both binary; `flops`, the others; and `ops`, which is
-        `bops / 64 + flops`.
+        the multiply-adds whose weights and inputs are both binary; `flops`, the others; `ops`, which is
+        `bops / 64 + flops`; and `bit_operations`, each multiply-add times the bits of its weight and of its input.
 
     >>> import torch
     >>> from lightning_utils.binary import binarized
@@ -97,8 +96,8 @@ def binary_summary(model: nn.Module, example_input: Tensor | tuple[Any, ...]) ->
     True
     """
     with as_validated(model):
-        with count_operations(model) as operations:
-            usage, _ = probe(model, example_input)
+        with count_operations(model, fixed_inputs(model)) as operations:
+            probe(model, example_input)
         stored = {id(value) for value in model.state_dict(keep_vars=True).values()}
         rows, float_bytes, more_levels = [], 0, []
         for name, module in model.named_modules():
@@ -106,21 +105,36 @@ def binary_summary(model: nn.Module, example_input: Tensor | tuple[Any, ...]) ->
             parameters = [tensor for tensor in module.parameters(recurse=False) if id(tensor) in stored]
             tensors = parameters + [tensor for tensor in module.buffers(recurse=False) if id(tensor) in stored]
             stored -= set(map(id, tensors))
-            size, use, work = sum(tensor.nbytes for tensor in tensors), usage[module], operations.total[module]
+            size, work = sum(tensor.nbytes for tensor in tensors), operations.total[module]
             float_bytes += size
-            weight_bits = input_bits = None
-            if is_weighted(module):
-                weight, bits = weight_of(module), 8 * weight_of(module).element_size()
-                levels = find_levels(weight)
-                weight_bits = bits if levels is None else levels.bits
-                input_bits = (1 if use.binary_input else bits) if use.calls else None
-                if levels is not None and any(weight is tensor for tensor in parameters):
-                    size += sum(part.nbytes for part in packed_parts(weight.detach(), levels).values()) - weight.nbytes
-                more_levels += [name] if has_many_levels(weight) else []
-            elif not tensors and not work:
+            if not (tensors or work or is_weighted(module)):
                 continue
-            count = sum(tensor.numel() for tensor in parameters)
-            rows.append(Row(name, type(module).__name__, weight_bits, input_bits, count, size, work))
+            products = operations.products.get(module, [])
+            product = _widest(module, products)
+            if product is not None and product.levels is not None:
+                more_levels += [name] if product.levels.count > 3 else []
+                if any(tensor.numel() == product.weight.numel() for tensor in parameters):
+                    size += sum(x.nbytes for x in packed_parts(product.weight, product.levels).values())
+                    size -= product.weight.nbytes
+            bits = (
+                None if product is None else product.weight_bits,
+                max((each.input_bits for each in products), default=None),
+            )
+            rows.append(Row(name, type(module).__name__, *bits, sum(x.numel() for x in parameters), size, work))
     samples = next((max(len(x), 1) for x in as_arguments(example_input) if isinstance(x, Tensor) and x.ndim > 1), 1)
-    bops, total = operations.binary.total(), operations.total.total()
-    return Summary(rows, float_bytes, bops // samples, (total - bops) // samples, more_levels)
+    used, total = [each for products in operations.products.values() for each in products], operations.total.total()
+    bops, width = (
+        sum(x.multiply_adds for x in used if x.is_binary),
+        8 * next(model.parameters(), Tensor()).element_size(),
+    )
+    bit_operations = total * width**2 + sum(x.multiply_adds * (x.weight_bits * x.input_bits - width**2) for x in used)
+    return Summary(
+        rows, float_bytes, bops // samples, (total - bops) // samples, more_levels, bit_operations // samples
+    )
+
+
+def _widest(module: nn.Module, products: list[Product]) -> Product | None:
+    """The module's weight as it is used or, in a layer that the example does not reach, as it is stored."""
+    if products or not is_weighted(module):
+        return max(products, key=lambda product: product.weight_bits, default=None)
+    return Product(weight := weight_of(module), levels_of(weight, Layout.of(module)), 0, 0)

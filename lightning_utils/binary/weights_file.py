@@ -55,7 +55,7 @@ class WeightsFile:
         return record if record is not None and record.belongs_to(self.state) else None
 
     def to_train(self) -> "WeightsFile":
-        """With the real weights in the place of baked ones, where the file has them."""
+        """With the latent weights in the place of baked ones, where the file has them."""
         return self if (record := self._record) is None else replace(self, state={**self.state, **record.real})
 
     def to_score(self) -> "WeightsFile":
@@ -63,7 +63,7 @@ class WeightsFile:
         if (record := self._record) is not None and not all(record.is_baked(x, self.state[x]) for x in record.real):
             raise UsageError(
                 f"{self.path} is from a run with `keep_real=True`, so its weights are not those that were validated. "
-                "Open it as `ckpt_path` with the run's BinarizeWeights, or save it after that callback's `bake`."
+                "Open it as `ckpt_path` with the run's callback, or save it after that callback's `bake`."
             )
         return self
 

@@ -2,7 +2,7 @@
 
 from lightning_utils.callbacks.checkpoint import TemplateCheckpoint
 from lightning_utils.callbacks.confusion import ConfusionReport
-from lightning_utils.callbacks.quantize import BinarizeWeights
+from lightning_utils.callbacks.quantize import BinarizeWeights, Quantize
 from lightning_utils.callbacks.robustness import AdversarialEvaluation
 from lightning_utils.callbacks.statistics import WeightStatistics
 from lightning_utils.callbacks.tee import TeeOutput
@@ -11,6 +11,7 @@ __all__ = [
     "AdversarialEvaluation",
     "BinarizeWeights",
     "ConfusionReport",
+    "Quantize",
     "TeeOutput",
     "TemplateCheckpoint",
     "WeightStatistics",

@@ -10,19 +10,22 @@ from torch.optim import Optimizer
 from lightning_utils._common.arguments import whole_number
 from lightning_utils._common.errors import warn
 from lightning_utils._common.requirements import refuse_mixed_imports
-from lightning_utils.binary.training.distributed import whole
-from lightning_utils.binary.training.running import run_of
+from lightning_utils.binary.training.distributed import gathered
+from lightning_utils.binary.training.layers import Layers
+from lightning_utils.binary.training.session import training_of
 from lightning_utils.binary.training.weight import QuantizedWeight
+from lightning_utils.scheme.detection import find_levels
+from lightning_utils.scheme.layout import Layout
 
 
 class WeightStatistics(Callback):
-    """Log the size of each weight and of its gradient, and how the signs of quantized layers move.
+    """Log the size of each weight and of its gradient, and how the codes of quantized layers move.
 
     The names are `weight_min/`, `weight_max/`, `weight_mean/`, `grad_min/`, `grad_max/` and `grad_mean/`,
-    all of magnitudes, followed by the parameter's name. A quantizer's parameters count as `LAYER.quantizer.NAME`.
-    Quantized layers add `sign_flips/`, the share of quantized weights that differ from the previous record in being
-    negative, zero or positive, and `zeros/`, the share that is zero. If their quantizer has a `project_`, they add
-    `at_clamp/`, the share of real weights at or beyond -1 and 1.
+    all of magnitudes, followed by the parameter's name. A quantizer's parameters count as `LAYER.quantizer.NAME`, or as
+    `LAYER.input_quantizer.NAME`. Quantized layers add `code_changes/`, the share of weights that are on another level
+    than at the previous record, `sign_flips/`, the share that differs from it in being negative, zero or positive, and
+    `zeros/`. If their quantizer has a `project_`, they add `at_clamp/`, the share of latent weights at or beyond 1.
 
     Args:
         every_n_steps: Record at every so many optimizer steps, before clipping and after any unscaling.
@@ -33,7 +36,7 @@ class WeightStatistics(Callback):
 
     def __init__(self, every_n_steps: int = 50) -> None:
         self.every_n_steps = whole_number("every_n_steps", every_n_steps)
-        self._signs: dict[QuantizedWeight, Tensor] = {}
+        self._codes: dict[QuantizedWeight, tuple[Tensor, Tensor | None]] = {}
         self._record: dict[str, Tensor] = {}
         self._steps: dict[Optimizer, int] = {}
         self._seen: set[Optimizer] = set()
@@ -44,7 +47,7 @@ class WeightStatistics(Callback):
             warn("WeightStatistics has no logger to write to, so its values reach only `trainer.callback_metrics`.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._signs = {weight: _signs(weight) for weight in _quantizing(pl_module)}
+        self._codes = {weight: _signs_and_codes(weight) for weight in _quantizing(pl_module)}
         # `global_step` counts the steps of all optimizers together, so each has a count of its own.
         self._steps = dict.fromkeys(trainer.optimizers, trainer.global_step // max(len(trainer.optimizers), 1))
 
@@ -62,25 +65,27 @@ class WeightStatistics(Callback):
         stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         quantized = {weight.parameter: weight for weight in _quantizing(pl_module)}
         parameters = dict(pl_module.named_parameters())
-        for each in quantized.values():
-            parameters.update(each.quantizer.named_parameters(f"{each.name}.quantizer"))
+        layers = _layers(pl_module)
+        for part in layers.parts if layers is not None and layers.moment.started else []:
+            parameters.update(part.quantizer.named_parameters(f"{part.name}.{part.role}"))
         for name, weight in parameters.items():
             if weight not in stepped or name.rpartition(".")[2].startswith("bias") or not weight.numel():
                 continue
-            self._describe("weight", name, whole(weight))
+            self._describe("weight", name, gathered(weight))
             if weight.grad is not None:
-                self._describe("grad", name, whole(weight.grad).to_dense().float() / scale)
+                self._describe("grad", name, gathered(weight.grad).to_dense().float() / scale)
             if weight in quantized:
                 self._describe_levels(name, quantized[weight])
 
     def _describe_levels(self, name: str, weight: QuantizedWeight) -> None:
-        previous, signs = self._signs.get(weight), _signs(weight)
-        self._signs[weight] = signs
-        if previous is not None:  # there is none at the first record after `start`
-            self._record[f"sign_flips/{name}"] = (signs != previous).float().mean()
-        self._record[f"zeros/{name}"] = (signs == 0).float().mean()
+        previous = self._codes.get(weight, (None, None))  # there is none at the first record after `start`
+        present = self._codes[weight] = _signs_and_codes(weight)
+        for kind, before, now in zip(("sign_flips", "code_changes"), previous, present, strict=True):
+            if before is not None and now is not None:
+                self._record[f"{kind}/{name}"] = (now != before).float().mean()
+        self._record[f"zeros/{name}"] = (present[0] == 0).float().mean()
         if weight.projects:
-            self._record[f"at_clamp/{name}"] = (whole(weight.parameter).abs() >= 1).float().mean()
+            self._record[f"at_clamp/{name}"] = (gathered(weight.parameter).abs() >= 1).float().mean()
 
     def _describe(self, kind: str, name: str, values: Tensor) -> None:
         magnitude = values.abs().float()
@@ -99,14 +104,22 @@ class WeightStatistics(Callback):
                 logger.log_metrics(values, step=trainer.global_step - 1)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._signs, self._steps = {}, {}
+        self._codes, self._steps = {}, {}
+
+
+def _layers(module: LightningModule) -> Layers | None:
+    return None if (training := training_of(module)) is None else training.layers
 
 
 def _quantizing(module: LightningModule) -> list[QuantizedWeight]:
-    run = run_of(module)
-    return [] if run is None or run.weights is None else run.weights.quantizing()
+    return [] if (layers := _layers(module)) is None else layers.quantizing()
 
 
-def _signs(weight: QuantizedWeight) -> Tensor:
-    """The quantized weights' signs. The real ones' differ: some methods centre first, and some have a level of zero."""
-    return weight.baked_values().sign().to(torch.int8)
+def _signs_and_codes(weight: QuantizedWeight) -> tuple[Tensor, Tensor | None]:
+    """Of the quantized weights. A code is the integer where there is one, which a change of scale leaves alone."""
+    baked = weight.baked_values()
+    filters = weight.layout.by_filter(baked)
+    levels = weight.stated_levels(filters) or find_levels(filters, Layout())
+    if levels is None or levels.integers is None or levels.zero_points is not None:
+        return baked.sign().to(torch.int8), None if levels is None else levels.codes(filters).short()
+    return baked.sign().to(torch.int8), levels.codes(filters).short() * levels.integers.step + levels.integers.start

@@ -11,6 +11,7 @@ from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.formats import Format
 from lightning_utils.checkpoints.networks import Networks, check_variants, networks_in_model, networks_in_state
 from lightning_utils.checkpoints.trained_on import Marks, TrainedOn, still_marked, to_text
+from lightning_utils.scheme.notes import Scheme, scheme_of_model
 
 KEY = "description"  # in a checkpoint, in a DataModule's state, in a packed file's notes and in an ONNX file's metadata
 FORMAT = Format("The description")
@@ -60,6 +61,7 @@ class Description:
         networks: The class and the arguments of each of our own networks in the model.
         is_classifier: Whether the model is an ImageClassifier, which has a normalization only if the weights show one.
         subclass: The name of the classifier's class, if that has a `forward` of its own.
+        scheme: For each quantized layer, the bits and the scales of its weights and of its input.
         data: How its images were prepared, and what its labels mean.
         trained_on: Which images those were.
         settings: In a checkpoint, the run's plain options by dotted names.
@@ -68,6 +70,7 @@ class Description:
     networks: Networks = field(default_factory=dict)
     is_classifier: bool = False
     subclass: str | None = None
+    scheme: Scheme = field(default_factory=dict)
     data: Preparation | None = None
     trained_on: TrainedOn | None = None
     settings: dict[str, Any] | None = None
@@ -87,6 +90,11 @@ class Description:
             data=data,
             trained_on=recall(model).trained_on,
         )
+
+    @classmethod
+    def to_store(cls, model: nn.Module) -> "Description":
+        """With the scheme too, which takes a look at every quantized weight."""
+        return replace(cls.of(model), scheme=scheme_of_model(model))
 
     def check_network(self, model: nn.Module, source: object) -> None:
         """Refuse a model that has the keys of these weights, and would compute something else with them."""

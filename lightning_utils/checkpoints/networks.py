@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_utils._common.errors import UsageError
 from lightning_utils._common.plain import plain
+from lightning_utils.scheme.inputs import NAME
 
 Networks = dict[str, dict[str, Any]]  # what each network says, by its name in the model without wrappers
 _KEY = "network"  # among the notes that torch keeps on a state dict for each module
@@ -29,8 +30,8 @@ class OwnNetwork(nn.Module):
 
 
 def _outline(net: nn.Module) -> list[str]:
-    """The layers, without the changes that Lightning or a loaded normalization makes to them."""
-    layers = [layer for name, layer in net.named_modules() if name != "normalize"]
+    """The layers, without the changes that Lightning, a loaded normalization or quantized inputs make to them."""
+    layers = [layer for name, layer in net.named_modules() if name != "normalize" and NAME not in name.split(".")]
     names = [type(layer).__name__.removeprefix("FSDP") for layer in layers]
     return ["norm" if "BatchNorm" in name else name + x.extra_repr() for name, x in zip(names, layers, strict=True)]
 

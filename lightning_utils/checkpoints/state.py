@@ -9,6 +9,9 @@ from lightning_utils._common.errors import UsageError
 from lightning_utils.checkpoints.description import Description, remember
 from lightning_utils.checkpoints.networks import without_wrappers
 from lightning_utils.checkpoints.trained_on import marks_of
+from lightning_utils.scheme import inputs
+from lightning_utils.scheme.layout import is_weighted
+from lightning_utils.scheme.notes import notes_by_key, set_note
 
 NORMALIZATION = ("normalize.mean", "normalize.std")
 
@@ -43,6 +46,37 @@ def _normalization_entries(model: nn.Module, state: Mapping[str, Any]) -> dict[s
     return {f"{name}.{key}".lstrip("."): state[theirs[key]] for name in takers[:1] for key in NORMALIZATION}
 
 
+def _input_entries(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The quantized inputs of `state` that the model has a layer for, under the keys that it would give them."""
+    layers = {name: x for name, x in model.named_modules(remove_duplicate=False) if is_weighted(x)}
+    ours = by_plain_key(f"{name}.weight".lstrip(".") for name in layers)
+    theirs = {key: plain for plain, key in by_plain_key(state).items()}
+    found: dict[str, Any] = {}
+    for name, entries in inputs.entries_in(state).items():
+        if (key := ours.get(theirs.get(f"{name}.weight".lstrip("."), ""))) is not None:
+            found |= inputs.keyed(key.rpartition(".")[0], entries)
+    return found
+
+
+def put_inputs(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Give `model` the quantized inputs of a state dict and no others, so that it can load that.
+
+    A layer in training has its own way to take them.
+    """
+    entries, found = inputs.entries_in(_input_entries(model, state)), {}
+    for name, layer in model.named_modules():
+        if is_weighted(layer) and "_patched" not in vars(layer) and (name in entries or inputs.input_of(layer)):
+            found[layer] = inputs.from_entries(entries[name], name, inputs.input_of(layer)) if name in entries else None
+    inputs.set_inputs(model, found)
+
+
+def put_notes(model: nn.Module, description: Description) -> None:
+    """Let the parameters state the levels that a file does. A note counts only while the values are on them."""
+    notes = {without_wrappers(key): note for key, note in notes_by_key(description.scheme).items()}
+    for key, parameter in model.named_parameters():
+        set_note(parameter, notes.get(without_wrappers(key)))
+
+
 def _keys_of_another_head(present: Mapping[str, Any], missing: list[str], misshaped: Mapping[str, tuple]) -> list[str]:
     """The keys at fault, if they are only those of a last layer that is absent or has another number of outputs."""
     # Another width of an inner layer would show in the inputs of the next.
@@ -63,7 +97,8 @@ def load_state(
     """
     description.check_network(model, source)
     state, present = under_our_names(model, state), model.state_dict()
-    present.update(_normalization_entries(model, state))
+    present = inputs.without_inputs(present)
+    present.update(_normalization_entries(model, state) | _input_entries(model, state))
     ours, theirs = by_plain_key(present), by_plain_key(state)
     # BatchNorm's step counter is absent from old files, and evaluation does not use it.
     missing = [key for plain, key in ours.items() if plain not in theirs and "num_batches_tracked" not in key]
@@ -81,7 +116,9 @@ def load_state(
             _misfit_message(f"{source} does not fit this {type(model).__name__}", missing, unexpected, misshaped)
         )
     present.update({key: value for key, value in matched.items() if key not in head})
+    put_inputs(model, present)
     model.load_state_dict(present)
+    put_notes(model, description)
     for module in model.modules():
         if hasattr(type(module), "_preparation"):  # an ImageClassifier
             module._preparation = description.data  # type: ignore[assignment]

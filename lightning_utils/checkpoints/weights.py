@@ -47,7 +47,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, weights_only
     state: Mapping[str, Any]
     if is_safetensors(path):
         content, (state, metadata) = {}, read_safetensors(path)
-        if metadata.get("format") == PACKED_FORMAT or any(key.endswith(":signs") for key in state):
+        if metadata.get("format") == PACKED_FORMAT or any(key.endswith((":signs", ":codes")) for key in state):
             raise UsageError(f"{path} is a packed file. Open it with `lightning_utils.binary.load_packed`.")
     else:
         state = state_dict_in(content := read_checkpoint(path, weights_only), path)

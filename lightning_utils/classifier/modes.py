@@ -1,6 +1,8 @@
 """Put the classifier's network, and an optimizer that has modes too, in the right mode."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -72,15 +74,22 @@ class Modes(Callback):
         """Give a checkpoint the weights that are validated, and the others beside them."""
         if self._optimizer is None or KEY in checkpoint:
             return
-        is_training = self._training_weights is None
-        if is_training:
+        with self._as_validated(trainer, pl_module):
+            if "optimizer_states" in checkpoint:
+                checkpoint[KEY] = FORMAT.stamp({"weights": self._training_weights})
+            state = checkpoint["state_dict"] = copy.copy(checkpoint["state_dict"])
+            state.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})
+
+    @contextmanager
+    def _as_validated(self, trainer: Trainer, pl_module: LightningModule) -> Iterator[None]:
+        """`Quantize` bakes inside this block too, since the optimizer moves its steps as well."""
+        if is_training := self._training_weights is None:
             self.on_validation_start(trainer, pl_module)
-        if "optimizer_states" in checkpoint:
-            checkpoint[KEY] = FORMAT.stamp({"weights": self._training_weights})
-        state = checkpoint["state_dict"] = copy.copy(checkpoint["state_dict"])
-        state.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})
-        if is_training:
-            self.on_validation_end(trainer, pl_module)
+        try:
+            yield
+        finally:
+            if is_training:
+                self.on_validation_end(trainer, pl_module)
 
     def _weights(self) -> list[Tensor]:
         return [weight for group in self._optimizer.param_groups for weight in group["params"]]

@@ -26,6 +26,7 @@ from lightning_utils.attacks.base import Attack, run_attack
 from lightning_utils.attacks.gradient import weakened
 from lightning_utils.checkpoints.description import KEY, Description, remember
 from lightning_utils.checkpoints.networks import networks_in_model
+from lightning_utils.checkpoints.state import put_inputs, put_notes
 from lightning_utils.checkpoints.trained_on import marks_of
 from lightning_utils.classifier import optimization
 from lightning_utils.classifier.arguments import arguments_not_to_save, check_objective
@@ -310,13 +311,17 @@ class ImageClassifier(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Callbacks are not asked for a file of weights alone.
-        checkpoint.setdefault(KEY, Description.of(self).stored())
+        if KEY not in checkpoint:
+            checkpoint[KEY] = Description.to_store(self).stored()
         for modes in (each for each in getattr(self._attached, "callbacks", []) if isinstance(each, Modes)):
             modes.on_save_checkpoint(self.trainer, self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         description = Description.find(checkpoint, checkpoint.get("state_dict", {}))
         description.check_network(self, "The checkpoint")
+        if "state_dict" in checkpoint:
+            put_inputs(self, checkpoint["state_dict"])
+        put_notes(self, description)
         self._preparation = description.data
         remember(self, description, marks_of(self, checkpoint.get("state_dict", {})))
 

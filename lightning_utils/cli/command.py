@@ -11,6 +11,7 @@ from lightning_utils.cli.config import bounded_configs
 from lightning_utils.cli.errors import SHOW_TRACEBACK, is_a_fault_in_training, summary, summary_of_parsing
 from lightning_utils.cli.export import export
 from lightning_utils.cli.parser import parsing
+from lightning_utils.cli.quantize import write_quantized
 from lightning_utils.cli.run import Run
 
 
@@ -30,7 +31,7 @@ def main(args: Sequence[str] | None = None) -> None:
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"lightning\.")
         try:
             with parsing(list(sys.argv[1:] if args is None else args)) as request:
-                (export if request.subcommand == "export" else run.run)(request)
+                {"export": export, "quantize": write_quantized}.get(request.subcommand, run.run)(request)
         except ArgumentError as error:
             print(summary_of_parsing(error), file=sys.stderr)
             raise SystemExit(2) from None

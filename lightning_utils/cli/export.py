@@ -30,14 +30,24 @@ def export(request: Request) -> None:
     ):
         raise UsageError(f"`export` to {path} has no use for {', '.join(refused)}. Leave that out.")
     source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()
-    filesystem, inner = filesystem_of(path)
-    if not is_onnx and filesystem.isfile(inner) and not (is_safetensors(path) and is_packed(*read_safetensors(path))):
-        raise ExistingFileError(f"{path} is no packed file, and `export` would replace it. Choose another name.")
     if is_onnx:
         _write_onnx(request, source, path)
     else:
+        check_may_write(path)
         print(pack_state(source.state, path, source.description))
-    floats, (before, after) = sum(x.nbytes for x in source.state.values()), map(_size_of, (given.checkpoint, path))
+    print_sizes(source, path)
+
+
+def check_may_write(path: str) -> None:
+    """A packed file replaces only another."""
+    filesystem, inner = filesystem_of(path)
+    if filesystem.isfile(inner) and not (is_safetensors(path) and is_packed(*read_safetensors(path))):
+        raise ExistingFileError(f"{path} is no packed file, and the command would replace it. Choose another name.")
+
+
+def print_sizes(source: WeightsFile, path: str) -> None:
+    """Compare the file that has been written with its source."""
+    floats, (before, after) = sum(x.nbytes for x in source.state.values()), map(_size_of, (str(source.path), path))
     print(f"{source.path}: {before:,} bytes, of which {floats:,} are the float state dict")
     print(f"{path}: {after:,} bytes, {floats / after:.1f}x smaller than that state dict")
 

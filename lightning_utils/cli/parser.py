@@ -16,6 +16,8 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from torch import nn
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils.binary import quantize
+from lightning_utils.binary.training.plan import Weights
 from lightning_utils.classifier import ImageClassifier
 from lightning_utils.cli.errors import original_error
 
@@ -26,8 +28,10 @@ _SUBCOMMANDS = {
     "validate": "Score the validation split.",
     "test": "Score the test split.",
     "predict": "Write the class of each test image, or of new images.",
+    "quantize": "Calibrate a trained network at 1 to 8 bits, and write it as a packed file.",
     "export": "Write a checkpoint as a packed file or as ONNX.",
 }
+QUANTIZING = ("weights", "activations", "layers", "exclude", "binary_first", "binary_last", "max_batches")
 _NOT_OPTIONS = {"model", "datamodule", "dataloaders", "train_dataloaders", "val_dataloaders"}
 
 
@@ -37,6 +41,7 @@ class Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**{**options, "exit_on_error": False})
         self.origin_of_weights: str | None = None
+        self.weights_are_bits = False
 
     def get_defaults(self, *args: Any, **options: Any) -> Namespace:
         """A default class brings no options. Adam's would else pass to whichever optimizer is named in its place."""
@@ -85,6 +90,8 @@ class _Config(ActionConfigFile):
             ):
                 raise UsageError(f"{path} is empty. Save the settings in it, or leave this `--config` out.") from None
             raise
+        if parser.weights_are_bits and isinstance(given.get("weights"), str | None):  # the file that a run began with
+            given.weights = before["weights"]
         changed = {key for key in keys if given.get(key) not in (None, -1, before[key])}
         if "ckpt_path" in changed:
             parser.origin_of_weights = "a config before `ckpt_path`"
@@ -150,7 +157,7 @@ def parsing(words: list[str]) -> Iterator[Request]:
 
 
 def _parsers(words: list[str]) -> tuple[Parser, dict[str, Parser]]:
-    main = Parser(prog="lightning-utils", description="Train, evaluate and export image classifiers.")
+    main = Parser(prog="lightning-utils", description="Train, evaluate, quantize and export image classifiers.")
     main.add_argument("-c", "--config", action=_Config, help="A YAML file with a section for each subcommand.")
     subcommands, subparsers = main.add_subcommands(), {}
     for name, description in _SUBCOMMANDS.items():
@@ -165,8 +172,14 @@ def _parsers(words: list[str]) -> tuple[Parser, dict[str, Parser]]:
 
 def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
     if subcommand == "export":
-        parser.add_argument("checkpoint", help="A checkpoint of a run with BinarizeWeights, or a state dict.")
+        parser.add_argument("checkpoint", help="A checkpoint of a low-bit run, a packed file or a state dict.")
         parser.add_argument("file", help="What to write: NAME.onnx, or else a packed file for `load_model`.")
+    if subcommand == "quantize":
+        parser.add_argument("checkpoint", help="The trained network: a checkpoint, a state dict or a packed file.")
+        parser.add_argument("file", help="The packed file to write, for `load_model`.")
+        parser.add_argument("--weights", type=Weights | str, help="The bits of the weights, or as for Quantize.")
+        parser.weights_are_bits = True
+        parser.add_function_arguments(quantize, skip={"model", "batches", "weights", "verbose"})
     parser.add_argument("-c", "--config", action=_Config, help="A YAML file of options. Later ones win.")
     parser.add_argument("--seed_everything", type=bool | int, default=42, help="The seed, or false for none.")
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True)
@@ -175,15 +188,18 @@ def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
     else:
         parser.add_subclass_arguments(LightningModule, "model", fail_untyped=False, default={"class_path": CLASSIFIER})
     parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False, required=False)
-    parser.add_argument(
-        "--weights",
-        type=str | None,
-        help="Load only the weights in this checkpoint, state dict or packed file. In `fit`, a head of another size "
-        "is left out, and a `--ckpt_path` that finds a file wins. `built` stands for the weights as they are built.",
-    )
+    if subcommand != "quantize":
+        parser.add_argument(
+            "--weights",
+            type=str | None,
+            help="Load only the weights in this checkpoint, state dict or packed file. In `fit`, a head of another "
+            "size is left out, and a `--ckpt_path` that finds a file wins. `built` stands for those that are built.",
+        )
     if subcommand == "predict":
         parser.add_argument("--images", nargs="+", type=str, help="Classify these files or folders instead.")
-    parser.add_method_arguments(Trainer, "predict" if subcommand == "export" else subcommand, skip={*_NOT_OPTIONS})
+    parser.add_method_arguments(
+        Trainer, "predict" if subcommand in ("export", "quantize") else subcommand, skip={*_NOT_OPTIONS}
+    )
 
 
 def made_by(section: Namespace) -> Callable:

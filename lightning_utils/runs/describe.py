@@ -19,7 +19,7 @@ from lightning_utils._lightning.names import check_lightning, wrapped
 from lightning_utils.binary.training.record import KEY as BINARY
 from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.description import KEY, Description, Preparation, recall, remember
-from lightning_utils.checkpoints.state import by_plain_key
+from lightning_utils.checkpoints.state import by_plain_key, put_inputs, put_notes
 from lightning_utils.checkpoints.trained_on import Marks, marks_of
 from lightning_utils.runs.differences import check_same_experiment
 from lightning_utils.runs.settings import Settings, settings_of_optimizers, settings_of_run, stored_settings
@@ -112,6 +112,9 @@ class DescribeRun(Callback):
                 edit(checkpoint)
             _settle_absent_callbacks(trainer, WeightsFile(path, state, checkpoint, description))
             _look_through_compile(trainer, checkpoint, path)
+            if "state_dict" in checkpoint and not _quantizes(trainer):  # which has a part in that
+                put_inputs(trainer.lightning_module, checkpoint["state_dict"])
+            put_notes(trainer.lightning_module, description)
             return checkpoint
 
         return open_and_check
@@ -142,7 +145,7 @@ class DescribeRun(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data, trained_on = self._present.data, self._present.trained_on
         checkpoint[KEY] = replace(
-            Description.of(pl_module), data=data, trained_on=trained_on, settings=self.settings
+            Description.to_store(pl_module), data=data, trained_on=trained_on, settings=self.settings
         ).stored()
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -156,13 +159,17 @@ class DescribeRun(Callback):
     on_validation_start = on_predict_start = on_test_start
 
 
+def _quantizes(trainer: Trainer) -> bool:
+    return any(hasattr(callback, "keep_real") for callback in trainer.callbacks)  # type: ignore[attr-defined]
+
+
 def _settle_absent_callbacks(trainer: Trainer, file: WeightsFile) -> None:
     """Lightning warns of each callback whose state has no owner. Ours are not needed, unless the weights are real."""
     callbacks, states = trainer.callbacks, file.rest.get("callbacks", {})  # type: ignore[attr-defined]
-    if trainer.state.fn != "fit" and not any(hasattr(callback, "keep_real") for callback in callbacks):
+    if trainer.state.fn != "fit" and not _quantizes(trainer):
         file.to_score()
     for key in states.keys() - {callback.state_key for callback in callbacks}:
-        if str(key).startswith(("BinarizeWeights", "TemplateCheckpoint")):
+        if str(key).startswith(("BinarizeWeights", "Quantize", "TemplateCheckpoint")):
             del states[key]
 
 
@@ -177,6 +184,7 @@ def _look_through_compile(trainer: Trainer, checkpoint: dict[str, Any], path: ob
             f"The network of {path} was {'' if was_compiled else 'not '}wrapped by `torch.compile`, which renames its "
             "weights. Do the same to go on. `net.compile()` renames nothing, so it can be turned on at any start."
         )
+    put_inputs(trainer.lightning_module, state)
     ours = by_plain_key(trainer.lightning_module.state_dict())
     checkpoint["state_dict"] = {ours.get(plain, key): state[key] for plain, key in by_plain_key(state).items()}
     checkpoint.pop(BINARY, None)

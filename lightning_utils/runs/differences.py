@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from lightning_utils._common.errors import UsageError, warn
-from lightning_utils.runs.settings import Settings
+from lightning_utils.runs.settings import LOW_BIT_CALLBACKS, Settings
 
 # What sets the length of a run in steps. It may change.
 _LENGTH = re.compile(
@@ -52,8 +52,8 @@ def check_same_experiment(stored: Settings, present: Settings, source: object, *
         if any(key.startswith(("model.", "data.")) for key in changed):
             way_on += " A hyperparameter of yours that is harmless belongs in `save_hyperparameters(ignore=...)`."
     else:
-        is_dropped = stored.get("BinarizeWeights") and not present.get("BinarizeWeights", True)
-        changed = [key for key in changed if _IN_THE_STATE.match(key) or (key == "BinarizeWeights" and is_dropped)]
+        is_dropped = not any(present.get(name, True) for name in LOW_BIT_CALLBACKS)
+        changed = [key for key in changed if _IN_THE_STATE.match(key) or (key in LOW_BIT_CALLBACKS and is_dropped)]
         changed = [key for key in changed if present.get("scheduler.classes") != ["LambdaLR"] or "lr_sch" not in key]
         way_on = "Use the earlier settings, or take its weights alone: with `--weights`, or with `load_weights`."
     if changed:

@@ -17,6 +17,7 @@ from lightning_utils.functional import digest
 
 Settings = dict[str, Any]
 
+LOW_BIT_CALLBACKS = ("Quantize", "BinarizeWeights")
 _OF_THE_TRAINER = (
     *("max_epochs", "max_steps", "world_size", "precision", "accumulate_grad_batches", "limit_train_batches"),
     *("overfit_batches", "gradient_clip_val", "gradient_clip_algorithm"),
@@ -48,7 +49,7 @@ def settings_of_run(trainer: Trainer, seed: int | None) -> Settings:
     if not found["BaseFinetuning"]:  # hooks may thaw some later, so a module keeps the count of its first start
         frozen = sum(not each.requires_grad for each in module.parameters())
         found["model.frozen_parameters"] = vars(module).setdefault("_frozen_at_first", frozen)
-    found["BinarizeWeights"] = False
+    found |= dict.fromkeys(LOW_BIT_CALLBACKS, False)
     for callback in callbacks:
         found |= callback._settings() if hasattr(type(callback), "_settings") else {}
     return flattened(found)
@@ -77,8 +78,9 @@ def stored_settings(checkpoint: Mapping[str, Any], description: Description) -> 
     if description.settings is not None:
         return description.settings
     options, binary = checkpoint.get("hyper_parameters", {}), checkpoint.get(BINARY, {}).get("options", {})
-    found: Settings = {"BinarizeWeights": BINARY in checkpoint}
-    found |= {f"BinarizeWeights.{name}": value for name, value in binary.items()}
+    callback = "Quantize" if "activations" in binary else "BinarizeWeights"
+    found: Settings = dict.fromkeys(LOW_BIT_CALLBACKS, False) | {callback: BINARY in checkpoint}
+    found |= {f"{callback}.{name}": value for name, value in binary.items()}
     found |= {f"model.{name}": value for name, value in options.items() if isinstance(value, int | float)}
     for entry in checkpoint.values():
         if isinstance(entry, dict) and isinstance(entry.get("trained_on"), dict):

@@ -1,59 +1,27 @@
-"""Tell from its values alone how many levels a weight has."""
+"""Tell a weight's levels from its values alone, where nothing states them: a plain function's, or a stranger's."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_utils.scheme.layout import Layout
+from lightning_utils.scheme.levels import SIGNS, TERNARY, Levels, bits_for
 
-
-@dataclass(frozen=True)
-class Levels:
-    """The two or three values of each filter of a weight, as columns of shape (filters, 1)."""
-
-    layout: Layout
-    low: Tensor
-    high: Tensor
-    middle: Tensor | None = None
-
-    @property
-    def bits(self) -> int:
-        return 1 if self.middle is None else 2
-
-    @property
-    def is_symmetric(self) -> bool:
-        """Whether each filter is one scale times -1 and 1, or times -1, 0 and 1."""
-        return torch.equal(self.low, -self.high) and (self.middle is None or not self.middle.any())
-
-    @property
-    def is_signs(self) -> bool:
-        """Whether each filter is one scale times -1 and 1, as XNOR and popcount need."""
-        return self.middle is None and self.is_symmetric
+_MOST_LEVELS = 256
 
 
 def find_levels(weight: Tensor, layout: Layout | None = None) -> Levels | None:
-    """The levels of a binary or ternary weight, or None for any other. Without `layout`, each is tried."""
-    if not _has_filters(weight):
+    """Up to 256 levels for each filter that hold `weight` exactly, or None. Without `layout`, each is tried."""
+    if weight.ndim < 2 or not weight.is_floating_point() or not weight.numel():
         return None
     weight = weight.detach()
-    # The first filter rules out a real weight, at a fraction of the cost.
-    layouts = [
-        candidate
-        for candidate in (_layouts(weight) if layout is None else [layout])
-        if len(_first_filter(weight, candidate).cpu().unique()) <= 3
-    ]
-    for find in (_signs, _two_or_three_values):
-        for candidate in layouts:
-            if (levels := find(candidate.by_filter(weight).flatten(1), candidate)) is not None:
-                return levels
+    layouts = [each for each in ([layout] if layout else _layouts(weight)) if _may_have_levels(weight, each)]
+    for find in (_signs, _two_or_three_values, _multiples, _few_values):
+        if found := [levels for each in layouts for levels in find(each.by_filter(weight).flatten(1).cpu(), each)]:
+            return min(found, key=lambda levels: levels.bits)
     return None
-
-
-def _has_filters(weight: Tensor) -> bool:
-    return weight.ndim >= 2 and weight.is_floating_point() and weight.numel() > 0
 
 
 def _layouts(weight: Tensor) -> Iterator[Layout]:
@@ -62,56 +30,118 @@ def _layouts(weight: Tensor) -> Iterator[Layout]:
     yield from (Layout(True, groups) for groups in range(1, most_groups + 1) if len(weight) % groups == 0)
 
 
-def _first_filter(weight: Tensor, layout: Layout) -> Tensor:
-    return weight[: len(weight) // layout.groups, 0] if layout.transposed else weight[0]
+def _may_have_levels(weight: Tensor, layout: Layout) -> bool:
+    """The first filter rules out most real weights, at a fraction of the cost."""
+    first = weight[: len(weight) // layout.groups, 0] if layout.transposed else weight[0]
+    return len(first.cpu().unique()) <= _MOST_LEVELS
 
 
-def _signs(rows: Tensor, layout: Layout) -> Levels | None:
+def _signs(rows: Tensor, layout: Layout) -> Iterator[Levels]:
     smallest, scale = rows.abs().aminmax(dim=1, keepdim=True)
     # A constant initial value is no trained sign pattern.
     if rows.shape[1] > 1 and torch.equal(smallest, scale) and rows.amin() < 0 < rows.amax():
-        return Levels(layout, -scale, scale)
-    return None
+        yield Levels.even(layout, SIGNS, scale)
 
 
-def _two_or_three_values(rows: Tensor, layout: Layout) -> Levels | None:
+def _two_or_three_values(rows: Tensor, layout: Layout) -> Iterator[Levels]:
     low, high = rows.aminmax(dim=1, keepdim=True)
-    outer = (rows == low) | (rows == high)
+    outer, scale = (rows == low) | (rows == high), torch.maximum(-low, high)
+    if rows.shape[1] <= 2 or not (low < high).any():
+        return
     if outer.all():
-        return Levels(layout, low, high) if rows.shape[1] > 2 and (low < high).any() else None
-    scale = torch.maximum(-low, high)
-    if rows.shape[1] > 2 and ((rows.abs() == scale) | (rows == 0)).all():
-        return Levels(layout, -scale, scale, torch.zeros_like(scale))
-    middle = torch.where(outer, low, rows).amax(1, keepdim=True)
-    return Levels(layout, low, high, middle) if rows.shape[1] > 3 and (outer | (rows == middle)).all() else None
+        yield Levels(layout, torch.cat([low, high], 1))
+    elif ((rows.abs() == scale) | (rows == 0)).all():
+        yield Levels.even(layout, TERNARY, scale)
+    elif rows.shape[1] > 3 and (outer | (rows == (middle := torch.where(outer, low, rows).amax(1, True)))).all():
+        yield Levels(layout, torch.cat([low, middle, high], 1))
 
 
-def count_magnitudes(filters: Tensor) -> float:
-    """The mean number of different magnitudes in each of the first 64 filters. Rounding errors are no difference."""
-    ordered = filters.detach()[:64].flatten(1).abs().float().sort(1).values
-    rounding = 16 * torch.finfo(torch.float32).eps * ordered[:, -1:]
-    return 1 + float((ordered.diff(dim=1) > rounding).sum()) / len(ordered)
+def _multiples(rows: Tensor, layout: Layout) -> Iterator[Levels]:
+    for grouped in (rows.reshape(1, -1), rows):  # one scale for the layer, or one for each filter
+        if (found := as_multiples(grouped, grouped.new_zeros(len(grouped), 1))) is None:
+            continue
+        integers, scales = found[0].view_as(rows), found[1]
+        lows, highs = integers.long().aminmax(dim=1, keepdim=True)
+        stride = 2 if ((integers % 2 == 1) | (scales == 0)).all() else 1
+        shared, own = range(lows.min(), highs.max() + 1, stride), range(0, (highs - lows).max() + 1, stride)
+        levels = Levels.even(layout, shared, scales)
+        if bits_for(len(own)) < levels.bits:
+            levels = Levels.even(layout, own, scales.expand(len(rows), 1), -lows)
+        # In a short filter or a coarse dtype, any numbers are multiples of something.
+        evidence = (grouped.numel() - len(grouped)) * (-math.log2(torch.finfo(rows.dtype).eps) - levels.bits)
+        if levels.count <= _MOST_LEVELS and evidence >= 64 and (lows < highs).any():
+            yield levels
 
 
-def has_many_levels(weight: Tensor) -> bool:
-    """Whether `weight` is quantized, by the look of it, but to more levels than three and up to eight bits."""
-    if not _has_filters(weight) or find_levels(weight):
-        return False
-    by_filter = (layout.by_filter(weight) for layout in (Layout(), Layout(transposed=True)))
-    return any(1 < count_magnitudes(filters) <= min(129, math.prod(filters.shape[1:]) / 2) for filters in by_filter)
+def _few_values(rows: Tensor, layout: Layout) -> Iterator[Levels]:
+    for grouped in (rows.reshape(1, -1), rows):
+        most = min(_MOST_LEVELS, grouped.shape[1] // 4)
+        if len(grouped[0, : 16 * _MOST_LEVELS].unique()) > most or not rows.isfinite().all():
+            continue
+        ordered = grouped.sort(1).values
+        places = (ordered.diff(dim=1, prepend=ordered[:, :1]) != 0).cumsum(1)
+        if 3 < (count := int(places.max()) + 1) <= most:
+            yield Levels(layout, ordered[:, -1:].repeat(1, count).scatter_(1, places, ordered))
 
 
-def snap(quantized: Tensor, real: Tensor) -> Tensor:
-    """Put binary or ternary filters exactly on their levels. Any others come back as they are.
+def as_multiples(rows: Tensor, error: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The smallest integers, below 256, and a scale for each row, whose products are within `error` of `rows`.
 
-    The usual `real + (levels - real).detach()` misses the levels by a rounding error, and would not pack.
+    A row's largest magnitude is some integer times its scale. Each value that does not fit rules out more of those.
     """
-    rows = quantized.flatten(1)
-    size = rows.abs().amax(1, keepdim=True)
-    if ((rows.abs() == size) | (rows == 0)).all():
+    wide, eps = rows.to(torch.promote_types(rows.dtype, torch.float32)), torch.finfo(rows.dtype).eps
+    largest, integers, scales = wide.abs().amax(1, keepdim=True), torch.zeros_like(wide), torch.zeros_like(error)
+    steps = largest / torch.arange(1, _MOST_LEVELS, device=rows.device)
+    is_possible, left = torch.ones_like(steps, dtype=torch.bool), largest[:, 0].nonzero()[:, 0]
+
+    def excess(values: Tensor, step: Tensor) -> Tensor:
+        return ((values / step).round() * step - values).abs() - 4 * eps * values.abs() - error[left].minimum(step / 8)
+
+    witnesses = wide[left, :4]
+    while len(left):
+        is_possible[left] &= torch.stack([excess(x[:, None], steps[left]) <= 0 for x in witnesses.unbind(1)]).all(0)
+        if not is_possible[left].any(1).all():
+            return None
+        place, values = is_possible[left].byte().argmax(1), wide[left]
+        is_possible[left, place], step = False, steps[left, place][:, None]
+        worst, column = excess(values, step).max(1, keepdim=True)
+        integers[left] = (values / step).round()
+        scales[left], miss = _best_scales(integers[left].to(rows.dtype), step.to(rows.dtype), rows[left])
+        fails = ((worst > 0) | (miss > 2 * error[left]))[:, 0]
+        left, witnesses = left[fails], values.gather(1, column)[fails]
+    return integers.to(rows.dtype), scales
+
+
+def _best_scales(integers: Tensor, near: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the floats next to `near`, those whose products hit most values, and how far they miss any other."""
+    below, above = near.nextafter(0 * near), near.nextafter(2 * near)
+    tried = torch.cat([near, below, above, below.nextafter(0 * near), above.nextafter(2 * near)], 1)
+    hits = torch.stack([(integers * scale[:, None] == rows).sum(1) for scale in tried.unbind(1)], 1)
+    scales = tried.gather(1, hits.argmax(1, keepdim=True))
+    return scales, (integers * scales - rows).abs().amax(1, keepdim=True)
+
+
+def rounding_error(quantized: Tensor, latent: Tensor) -> Tensor:
+    """For each filter, how far the usual `latent + (levels - latent).detach()` may miss the levels."""
+    size = quantized.flatten(1).abs().amax(1, keepdim=True)
+    error = 8 * torch.finfo(size.dtype).eps * (size + latent.flatten(1).abs().amax(1, keepdim=True))
+    return error.minimum(size / 8)
+
+
+def snap(quantized: Tensor, latent: Tensor) -> Tensor:
+    """Put filters that miss their levels by a rounding error exactly on them. Any others come back as they are."""
+    rows, error = quantized.flatten(1), rounding_error(quantized, latent)
+    if ((rows.abs() == rows.abs().amax(1, keepdim=True)) | (rows == 0)).all():
         return quantized
-    error = 8 * torch.finfo(rows.dtype).eps * (size + real.flatten(1).abs().amax(1, keepdim=True))
-    error = error.minimum(size / 8)
+    if rows.shape[1] > 3 and (((snapped := _on_three_levels(rows, error)) - rows).abs() <= 2 * error).all():
+        return snapped.view(quantized.shape)
+    for grouped, allowed in ((rows.reshape(1, -1), error.amax(0, keepdim=True)), (rows, error)):
+        if found := as_multiples(grouped, allowed):
+            return torch.mul(*found).view(quantized.shape)
+    return quantized
+
+
+def _on_three_levels(rows: Tensor, error: Tensor) -> Tensor:
     ordered, count = rows.sort(1).values, rows.shape[1]
     is_high = rows >= ordered[:, -1:] - error
     is_low = (rows <= ordered[:, :1] + error) & ~is_high
@@ -123,5 +153,4 @@ def snap(quantized: Tensor, real: Tensor) -> Tensor:
     mirrored = (low + high).abs() <= error
     high = torch.where(mirrored & (lows > highs), -low, high)
     low = torch.where(mirrored, -high, low)
-    snapped = torch.where(is_high, high, torch.where(is_low, low, middle))
-    return snapped.view(quantized.shape) if ((snapped - rows).abs() <= 2 * error).all() else quantized
+    return torch.where(is_high, high, torch.where(is_low, low, middle))

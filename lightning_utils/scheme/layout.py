@@ -16,19 +16,27 @@ def _is_transformers_conv1d(module: nn.Module) -> bool:
 
 
 def is_weighted(module: nn.Module) -> bool:
-    """Whether `module` is a convolution or a Linear layer."""
+    """Whether `module` is a convolution, a Linear layer, or attention with one weight for its three projections."""
+    if isinstance(module, nn.MultiheadAttention):
+        return module.kdim == module.vdim == module.embed_dim
     stock = isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED))
     return stock or _is_transformers_conv1d(module)
 
 
 def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Every convolution and Linear layer, by name."""
+    """Every such layer, by name."""
     return {name: module for name, module in model.named_modules() if is_weighted(module)}
 
 
+def weight_name(layer: nn.Module) -> str:
+    """What such a layer calls its weight."""
+    return "in_proj_weight" if isinstance(layer, nn.MultiheadAttention) else "weight"
+
+
 def weight_of(layer: nn.Module) -> nn.Parameter:
-    """The weight of such a layer."""
-    return cast(nn.Parameter, layer.weight)
+    """That weight as the layer stores it, also while training makes the attribute give the quantized one."""
+    name = weight_name(layer)
+    return cast(nn.Parameter, layer._parameters[name] if name in layer._parameters else getattr(layer, name))
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,17 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import StepLR
 
-from lightning_utils import BinarizeWeights, ImageClassifier, TemplateCheckpoint, TensorDataModule
+from lightning_utils import (
+    BinarizeWeights,
+    DigitsDataModule,
+    ImageClassifier,
+    Quantize,
+    TemplateCheckpoint,
+    TensorDataModule,
+)
 from lightning_utils.binary import Bop, LearnedScaleQuantizer, binary_parameter_groups
-from tests.helpers import assert_identical, batches, loader, small_net, snapshot, trainer
+from lightning_utils.models import ConvNet
+from tests.helpers import assert_identical, batches, is_binary, loader, small_net, snapshot, trainer
 from tests.methods import sign
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no `val_dataloader`")
@@ -34,7 +42,12 @@ def literal(net, names, data):
 
 @pytest.mark.parametrize(
     ("callback", "names"),
-    [(None, "27"), ({}, "27"), ({"scale": False}, "27"), ({"exclude": "net.2", "binary_last": True}, "79")],
+    [
+        (None, "2"),
+        ({"exclude": "net.7", "scale": False}, "2"),
+        ({"layers": "net.[27]"}, "27"),
+        ({"layers": "*.[79]"}, "79"),
+    ],
 )
 def test_bop_equals_the_literal_loop(callback, names):
     net, data = small_net().double(), batches(dtype=torch.float64)
@@ -43,7 +56,7 @@ def test_bop_equals_the_literal_loop(callback, names):
     model = ImageClassifier(net, 4, optimizer=BOP, lr_scheduler=halving, lr_interval="step")
     trainer(*[] if callback is None else [BinarizeWeights(**callback)], precision="64-true").fit(model, loader(data))
     torch.testing.assert_close(net.state_dict(), expected.state_dict())
-    assert 0.02 < (net[7].weight != sign(start["7.weight"])).float().mean() < 0.9
+    assert 0.02 < (net[int(names[0])].weight != sign(start[f"{names[0]}.weight"])).float().mean() < 0.9
 
 
 @pytest.mark.parametrize("quantizer", [None, LearnedScaleQuantizer()])
@@ -62,14 +75,30 @@ def test_a_run_resumes_and_a_learned_scale_goes_to_adam(quantizer):
     assert len(whole["net.2.weight"].abs().unique()) == (1 if quantizer is None else 5)
 
 
+@pytest.mark.parametrize("callback", [BinarizeWeights, partial(Quantize, weights=1)])
+def test_a_layer_with_no_batch_norm_after_it_keeps_latent_weights(callback):
+    model = ImageClassifier(ConvNet(in_channels=1, width=8), 10, optimizer=partial(Bop, adaptivity=1e-3, lr=0.01))
+    run = trainer(callback(), max_epochs=4)
+    run.fit(model, DigitsDataModule(batch_size=32))
+    assert run.callback_metrics["val_top1"] > 0.8
+    flipped, latent = model.net.features[4].weight, model.net.head[1].weight
+    assert flipped.abs().unique().tolist() == [1]
+    assert is_binary(latent)
+    assert latent.abs().max() < 0.5
+
+
 def test_what_bop_refuses():
     net = small_net()
     with pytest.raises(ValueError, match="binary_parameter_groups"):
         Bop(net.parameters())
     with pytest.raises(ValueError, match="adaptivity"):
         Bop(binary_parameter_groups(net), adaptivity=2)
-    with pytest.raises(ValueError, match="no real weights to decay"):
+    with pytest.raises(ValueError, match="no latent weights to decay"):
         trainer().fit(ImageClassifier(net, 4, optimizer=Bop, binary_group={"weight_decay": 0.1}), loader())
+    with pytest.raises(ValueError, match="needs a BatchNorm.*`layers`"):
+        Bop(binary_parameter_groups(net, exclude="2"))
+    with pytest.raises(ValueError, match="cannot train IntegerQuantizer"):
+        trainer(Quantize(weights=4)).fit(ImageClassifier(net, 4, optimizer=Bop), loader())
     with pytest.raises(ValueError, match="`start` must be 0"):
         trainer(BinarizeWeights(start=0.5)).fit(ImageClassifier(net, 4, optimizer=Bop), loader())
 

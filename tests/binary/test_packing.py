@@ -77,18 +77,6 @@ def test_any_two_levels_take_one_bit_and_any_three_take_two(quantizer, bits, num
     assert ([row.weight_bits for row in rows], sum(row.bytes for row in rows)) == ([bits, bits], size)
 
 
-def test_more_levels_are_stored_as_they_are():
-    def rounded(weight):
-        return (weight * 40).round() / 40
-
-    with binarized(small_net(), quantizer=rounded, layers="2") as source, binarized(source, layers="7"):
-        with pytest.warns(UserWarning, match="stored as they are: 2.weight"):
-            report = save_packed(source, "m")
-        assert vars(report) == {"binary": ["7.weight"], "ternary": [], "more_levels": ["2.weight"]}
-        assert_identical(safetensors.torch.load_file("m")["2.weight"], source[2].weight.data)
-        assert str(binary_summary(source, torch.rand(1, 3, 6, 6))).endswith("stored as they are: 2")
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_real_weights_are_not_taken_for_levels(dtype):
     net = nn.Sequential(*[nn.Linear(inputs, 70) for inputs in (1, 2, 3, 4, 100, 300, 5000)]).to(dtype)
@@ -124,7 +112,7 @@ def test_no_binary_weights():
         (lambda data: data[:-9], "damaged"),
         (lambda data: b"PK" + data, "no safetensors"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
-        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "version 3.*Upgrade"),
+        (lambda data: data.replace(b'"version":"3"', b'"version":"4"'), "version 4.*Upgrade"),
         (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "not written by"),
         (lambda data: data, r"wrong shape: 9\.weight"),
     ],

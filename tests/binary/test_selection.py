@@ -68,11 +68,16 @@ def test_bad_selections(options, message):
         binary_layers(small_net(), **options)
 
 
+def test_attention_is_binary_only_where_it_is_named():
+    net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+    assert list(binary_layers(net, layers="*")) == ["layers.0.linear1", "layers.0.linear2"]
+    assert list(binary_layers(net, layers="*.self_attn")) == ["layers.0.self_attn", "layers.0.self_attn.out_proj"]
+    assert list(binary_layers(net, layers="*.out_proj")) == ["layers.0.self_attn.out_proj"]
+
+
 def test_layers_that_cannot_be_binary():
     with pytest.raises(ValueError, match="binary_first"):
         binary_layers(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
-    with pytest.raises(ValueError, match="out_proj"):
-        binary_layers(nn.MultiheadAttention(4, 2), layers="out_proj")
     with pytest.raises(ValueError, match="lazy"):
         binary_layers(nn.Sequential(nn.LazyLinear(3)), layers="0")
     for wrap in (parametrizations.weight_norm, nn.utils.spectral_norm, lambda m: prune.identity(m, "weight")):

@@ -10,7 +10,7 @@ import timm
 import torch
 import transformers
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -80,21 +80,20 @@ def test_a_teacher_stays_as_it_is(teacher, optimized):
 
 @pytest.mark.parametrize("outputs", [4, 5])
 def test_a_teacher_that_shows_only_by_its_lack_of_gradients(outputs):
-    model, saver = Student(mlp(6, 9, 9, outputs), nn.Module.parameters), ModelCheckpoint(".")
+    model = Student(mlp(6, 9, 9, outputs), nn.Module.parameters)
     before = snapshot(model.teacher)
-    with pytest.warns(UserWarning, match="get no gradient: teacher.0, teacher.2, teacher.4"):
-        logged = fit(model, BinarizeWeights(), saver).callback_metrics["val_loss"]
+    with pytest.raises(ValueError, match="called but get no gradient.*teacher.2.*`layers`"):
+        fit(model)
     assert_identical(snapshot(model.teacher), before)
-    assert binary_names(model) == ["net.2", "net.4"]
-    other = Student(mlp(6, 9, 9, outputs), nn.Module.parameters)
-    run = trainer(BinarizeWeights(), ModelCheckpoint("."))
-    assert run.validate(other, loader(DATA), ckpt_path=saver.best_model_path, verbose=False)[0]["val_loss"] == logged
+    assert (binary_names(model), model.trainer.global_step) == ([], 0)
+    fit(model, BinarizeWeights(layers=["net.[24]"]))
+    assert_identical(snapshot(model.teacher), before)
 
 
 def test_bop_leaves_a_teacher_without_gradients_as_it_was():
-    model = Student(mlp(6, 9, 9, 5), None)
+    model = Student(mlp(6, 9, 9, 5).insert(3, nn.LayerNorm(9)), None)
     model.configure_optimizers, before = lambda: Bop(binary_parameter_groups(model)), snapshot(model.teacher)
-    with pytest.raises(ValueError, match=r"get no gradient: teacher.0.*Bop"):
+    with pytest.raises(ValueError, match=r"get no gradient.*teacher.0"):
         fit(model)
     assert_identical(snapshot(model.teacher), before)
 
@@ -109,25 +108,7 @@ def test_a_backbone_that_joins_the_optimizer_later_is_named():
         fit(model, BinarizeWeights(), LambdaCallback(on_validation_end=join))
 
 
-@pytest.mark.parametrize("reads", [3, 6], ids=["an adapter", "a second head"])
-def test_a_last_layer_that_another_hides_is_named(reads):
-    class Branch(Stranger):
-        def __init__(self):
-            super().__init__(mlp())
-            self.branch = nn.Linear(8, 4)
-
-        def forward(self, x):
-            features = self.net[:reads](x)
-            return self.net[reads:](features) + self.branch(features)
-
-    with pytest.warns(UserWarning, match="net.6 feeds no other layer.*only branch"):
-        fit(Branch())
-    fit(model := Branch(), BinarizeWeights(exclude="net.6"))
-    assert binary_names(model) == ["net.2", "net.4"]
-
-
-@pytest.mark.filterwarnings("ignore:No trained layer comes before")
-def test_a_backbone_that_gets_gradients_only_later_is_binary_from_then():
+def test_a_backbone_that_gets_gradients_only_later_must_be_named():
     class WarmUp(Stranger):
         def __init__(self):
             super().__init__(mlp(6, 8, 8, 8))
@@ -138,9 +119,9 @@ def test_a_backbone_that_gets_gradients_only_later_is_binary_from_then():
                 features = self.net(x)
             return self.head(features)
 
-    model = WarmUp()
-    with pytest.warns(UserWarning, match="get no gradient"):
-        fit(model)
+    with pytest.raises(ValueError, match="get no gradient"):
+        fit(WarmUp())
+    fit(model := WarmUp(), BinarizeWeights(layers=["net.[24]", "head.0"]))
     assert binary_names(model) == ["net.2", "net.4", "head.0"]
 
 
@@ -169,13 +150,6 @@ def test_networks_side_by_side_each_keep_their_first_and_last():
         trainer(BinarizeWeights()).validate(Two(mlp(), mlp()), loader(DATA), verbose=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*feeds no other layer")
-def test_an_ambiguous_choice_is_named():
-    with pytest.warns(UserWarning, match="No trained layer comes before other.*across net, other"):
-        fit(Two(mlp(), mlp(6, 9, 9, 1)))
-    fit(Two(mlp(), mlp(6, 9, 9, 1)), BinarizeWeights(layers=["*.2"]))
-
-
 @pytest.mark.parametrize("grouped", [False, True])
 def test_a_gan_that_trains_its_networks_in_turns(grouped):
     class GAN(LightningModule):
@@ -200,9 +174,9 @@ def test_a_gan_that_trains_its_networks_in_turns(grouped):
 
 
 class OwnAverage(Stranger):
-    def __init__(self, validates_both):
+    def __init__(self):
         super().__init__(mlp())
-        self.ema, self.validates_both = copy.deepcopy(self.net).requires_grad_(False), validates_both
+        self.ema = copy.deepcopy(self.net).requires_grad_(False)
 
     def on_train_batch_end(self, *args):
         for average, parameter in zip(self.ema.parameters(), self.net.parameters(), strict=True):
@@ -210,24 +184,21 @@ class OwnAverage(Stranger):
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", cross_entropy(self.ema(batch[0]), batch[1]))
-        if self.validates_both:
-            self(batch[0])
 
 
-@pytest.mark.parametrize("validates_both", [False, True])
-def test_an_average_that_is_validated_in_float_is_named(validates_both):
-    with pytest.warns(UserWarning, match="Validation runs ema, with real weights, but BinarizeWeights trains net"):
-        fit(OwnAverage(validates_both), num_sanity_val_steps=1)
-    logged = fit(model := OwnAverage(validates_both), BinarizeWeights(layers=["*.[24]"])).callback_metrics["val_loss"]
+def test_an_average_that_is_validated_in_float_is_refused():
+    with pytest.raises(ValueError, match="validation used none of the selected layers.*val_loss.*`layers`"):
+        fit(OwnAverage(), num_sanity_val_steps=1)
+    logged = fit(model := OwnAverage(), BinarizeWeights(layers=["*.[24]"])).callback_metrics["val_loss"]
     assert binary_names(model) == ["net.2", "net.4", "ema.2", "ema.4"]
     assert trainer().validate(model, loader(DATA), verbose=False)[0]["val_loss"] == logged
 
 
 def test_an_average_that_is_made_late_or_from_baked_weights():
-    model = OwnAverage(False)
+    model = OwnAverage()
     del model.ema
     model.on_fit_start = lambda: setattr(model, "ema", copy.deepcopy(model.net).requires_grad_(False))
-    with pytest.warns(UserWarning, match=r"Validation runs ema.*use Lightning's WeightAveraging\.$"):
+    with pytest.raises(ValueError, match="use Lightning's WeightAveraging"):
         fit(model, BinarizeWeights(quantizer=LearnedScaleQuantizer()))
     del model.on_fit_start
     model.ema.load_state_dict(model.net.state_dict())
@@ -275,14 +246,6 @@ def test_a_network_among_the_hyperparameters_trains_on_in_float():
     assert binary_names(loaded) == ["net.2", "net.4"]
     trainer().fit(loaded, loader(DATA))
     assert not binary_names(loaded)
-
-
-@pytest.mark.parametrize("take", [lambda module: module.state_dict(), lambda module: module.net[2].state_dict()])
-def test_a_state_dict_taken_during_fit_is_warned_of(take):
-    taker = LambdaCallback(on_validation_end=lambda _, module: take(module))
-    with pytest.warns(UserWarning, match="`state_dict\\(\\)` was taken") as caught:
-        fit(Stranger(mlp()), BinarizeWeights(), taker, TemplateCheckpoint("%.pt"), max_epochs=3)
-    assert sum("state_dict" in str(warning.message) for warning in caught) == 1
 
 
 def test_helpers_follow_the_running_callback():

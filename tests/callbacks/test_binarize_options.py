@@ -92,7 +92,7 @@ def test_a_quantizer_that_is_random():
             noise = torch.randn_like(weight) if self.training else 0
             return straight_through(methods.sign(weight + noise), weight)
 
-    with pytest.warns(UserWarning, match="other weights at each call in eval mode"):
+    with pytest.raises(ValueError, match="other weights at each call in eval mode"):
         fit(BinarizeWeights(quantizer=lambda w: straight_through(torch.randn_like(w).sign(), w)))
     results = []
     for saver in ([], [TemplateCheckpoint("%.pt", every_n_train_steps=1)]):
@@ -122,7 +122,7 @@ def test_a_quantizer_gets_filters_first(layer):
     assert (layer.weight == 7).sum() == layer.out_channels
 
 
-def test_weights_with_more_levels_are_baked_once_and_stored_as_they_are():
+def test_weights_with_more_levels_are_baked_once_and_packed():
     def five_levels(weight):
         step = weight.abs().max().detach() / 3
         return weight + ((weight / (1.5 * step)).round() * step - weight).detach()
@@ -130,8 +130,7 @@ def test_weights_with_more_levels_are_baked_once_and_stored_as_they_are():
     model, run = fit(BinarizeWeights(quantizer=five_levels))
     expected = pytest.approx(run.callback_metrics["val_loss"].item(), abs=0, rel=0)
     assert val_loss(model) == val_loss(model, BinarizeWeights(quantizer=five_levels)) == expected
-    with pytest.warns(UserWarning, match="more than three levels.*net.2.weight, net.7.weight"):
-        assert "stored as they are: net.2.weight, net.7.weight" in str(save_packed(model, "m"))
+    assert "At 3 bits: net.2.weight, net.7.weight" in str(save_packed(model, "m"))
 
 
 def test_a_frozen_baked_layer_is_not_quantized_again():

@@ -14,9 +14,16 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from lightning_utils import BinarizeWeights, ImageClassifier, TemplateCheckpoint, TensorDataModule, WeightStatistics
+from lightning_utils import (
+    BinarizeWeights,
+    ImageClassifier,
+    Quantize,
+    TemplateCheckpoint,
+    TensorDataModule,
+    WeightStatistics,
+)
 from lightning_utils.binary import BitNetQuantizer, Bop, IRNetQuantizer, ReCUQuantizer
-from lightning_utils.binary.training.distributed import whole
+from lightning_utils.binary.training.distributed import gathered
 from tests.helpers import ROOT, Crash, assert_identical, batches, sgd, trainer
 
 RULES = {"xnor": None, "irnet": IRNetQuantizer(), "bitnet": BitNetQuantizer(), "bop": None}
@@ -47,16 +54,18 @@ class TensorParallel(ImageClassifier):
 def fit(folder, rule, strategy, ckpt_path=None, module=Sharded, others=()):
     torch.manual_seed(0)
     model = module(network(), 4, optimizer=partial(Bop, adaptivity=0.1) if rule == "bop" else sgd)
-    callback = BinarizeWeights(quantizer=RULES.get(rule, rule) if isinstance(rule, str) else rule)
+    callback = rule
+    if isinstance(rule, str):
+        callback = BinarizeWeights(quantizer=RULES[rule], layers="net.[236]" if rule == "bop" else None)
     callbacks = callback, WeightStatistics(1), TemplateCheckpoint(f"{folder}/%.pt", every_n_train_steps=2)
     options = {"devices": 2, "strategy": strategy, "plugins": TorchElasticEnvironment()}
     run = trainer(*callbacks, *others, max_epochs=2, val_check_interval=2, num_sanity_val_steps=1, **options)
     run.fit(model, data(), ckpt_path=ckpt_path)
     result = {"logged": {name: value.item() for name, value in run.callback_metrics.items()}}
-    result["baked"] = {key: whole(value).clone() for key, value in model.state_dict().items()}
+    result["baked"] = {key: gathered(value).clone() for key, value in model.state_dict().items()}
     result["again"] = run.validate(model, data(), verbose=False)[0]["val_loss"]
     callback.restore(model)
-    return {**result, "real": {key: whole(value).clone() for key, value in model.state_dict().items()}}
+    return {**result, "real": {key: gathered(value).clone() for key, value in model.state_dict().items()}}
 
 
 def main():
@@ -72,7 +81,9 @@ def main():
         fit("shards", "bitnet", fsdp(True), others=[Crash(5, KeyError())])
     results["shards"] = fit("shards", "bitnet", fsdp(True), "last")
     refused = {
-        "parameters": partial(fit, "no", ReCUQuantizer(), fsdp()),
+        "parameters": partial(fit, "no", BinarizeWeights(quantizer=ReCUQuantizer()), fsdp()),
+        "steps": partial(fit, "no", Quantize(weights=4), fsdp()),
+        "inputs": partial(fit, "no", Quantize(activations=4), fsdp()),
         "tensor": partial(fit, "no", "xnor", ModelParallelStrategy(1, 2, False), module=TensorParallel),
     }
     for name, attempt in refused.items():
@@ -90,7 +101,6 @@ def test_fsdp2():
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr[-6000:]
-    assert "state_dict()` was taken" not in done.stderr
     results = torch.load("results.pt")
     for rule in RULES:
         sharded = results[rule, "fsdp"]
@@ -102,6 +112,8 @@ def test_fsdp2():
         assert score == pytest.approx(sharded["logged"]["val_loss"]) == sharded["again"]
     assert_identical(results["shards"], results["bitnet", "fsdp"])
     assert "ReCUQuantizer() has parameters of its own" in results["parameters"]
+    assert "IntegerQuantizer(bits=4, zero=True) has parameters of its own" in results["steps"]
+    assert "IntegerActivation(bits=4) has parameters of its own" in results["inputs"]
     assert "'net.6'" in results["tensor"]
     assert "tensor parallelism" in results["tensor"]
 

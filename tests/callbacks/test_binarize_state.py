@@ -1,5 +1,6 @@
 """What you load is what was validated, and no real weight is lost."""
 
+import copy
 import logging
 import pickle
 import signal
@@ -39,7 +40,7 @@ def test_a_checkpoint_scores_without_the_callback_what_was_logged(weights_only, 
     assert val_loss(Stranger(), BinarizeWeights(), ckpt_path=saver.best_model_path) == logged
     assert val_loss(model) == logged
     state = torch.load(saver.best_model_path, weights_only=True)["binarize_weights"]
-    assert state["version"] == 2
+    assert state["version"] == 3
     assert list(state["real"]) == ["net.2.weight", "net.7.weight"]
 
 
@@ -170,17 +171,20 @@ def test_kept_weights_are_not_used_for_other_weights():
     assert_identical(snapshot(model), snapshot(other))
 
 
-def test_a_layer_that_is_never_called_stays_real():
+def test_a_layer_that_is_only_read_is_quantized_like_any_other():
     class Direct(Stranger):
         def forward(self, x):
             return self.net[8:](nn.functional.linear(self.net[:7](x), self.net[7].weight))
 
     model, saver = Direct(), ModelCheckpoint(".")
     run = trainer(BinarizeWeights(), saver)
-    with pytest.warns(UserWarning, match="never called.*net.7"):
-        run.fit(model, loader(), loader())
+    expected = copy.deepcopy(model.net)
+    literal.train(expected, ["2", "7"], batches(), [sgd(expected.parameters())])
+    run.fit(model, loader(), loader())
+    with literal.Literal(expected, ["2", "7"]).binary():
+        torch.testing.assert_close(model.net[7].weight, expected[7].weight)
     loaded = Direct.load_from_checkpoint(saver.best_model_path)
-    assert [is_binary(loaded.net[i].weight) for i in (2, 7)] == [True, False]
+    assert [is_binary(loaded.net[i].weight) for i in (2, 7)] == [True, True]
     assert val_loss(loaded) == val_loss(model) == run.callback_metrics["val_loss"]
 
 
@@ -247,13 +251,13 @@ def test_a_binary_layer_that_is_frozen_stays_as_it_is(resume):
     assert is_binary(model.net[7].weight)
 
 
-@pytest.mark.filterwarnings("ignore:.*never called")
-def test_a_layer_that_is_never_called_is_not_centred():
+def test_a_layer_that_is_never_used_does_no_harm():
     model = Stranger()
-    model.spare = nn.Linear(5, 5)
-    before = model.spare.weight.data.mul_(9).clone()
+    plain, model.spare = copy.deepcopy(model), nn.Linear(5, 5)
     trainer(BinarizeWeights(binary_last=True)).fit(model, loader())
-    assert_identical(model.spare.weight.data, before)
+    trainer(BinarizeWeights(binary_last=True)).fit(plain, loader())
+    assert_identical(snapshot(model.net), snapshot(plain.net))
+    assert is_binary(model.spare.weight)  # as the run has printed
 
 
 def test_pruning_in_mid_run_is_refused_by_name():

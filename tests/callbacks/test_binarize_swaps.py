@@ -161,12 +161,8 @@ def test_keys_that_the_module_renames(averaging):
             checkpoint["state_dict"] = {key[4:]: value.clone() for key, value in checkpoint["state_dict"].items()}
 
     model, saver = Renaming(), ModelCheckpoint(".")
-    if averaging:
-        with pytest.warns(UserWarning, match="lacks the key.*net.[27].weight"):
-            fit(model, BinarizeWeights(), saver, WeightAveraging())
-    else:
-        fit(model, BinarizeWeights(), saver)
-        assert_identical(torch.load(saver.best_model_path)["state_dict"], model.net.state_dict())
+    fit(model, BinarizeWeights(), saver, *[WeightAveraging()] * averaging)
+    assert_identical(torch.load(saver.best_model_path)["state_dict"], model.net.state_dict())
 
 
 @pytest.mark.parametrize(("first", "second"), [("xnor", "learned"), ("float", "learned"), ("learned", "float")])

@@ -70,6 +70,6 @@ def test_flips_are_those_of_the_quantized_weights(name):
     logged = {key.removesuffix("/net.2.weight"): value for key, value in run.callback_metrics.items()}
     assert logged["sign_flips"] == (history[1] != history[2]).float().mean()
     assert logged["zeros"] == (history[2] == 0).float().mean()
-    assert (logged["zeros"] > 0) == (name in ("ternary", "bitnet"))
+    assert (logged["zeros"] > 0) == (name in ("ternary", "bitnet", "integer"))
     assert ("at_clamp" in logged) == (name in ("xnor", "class"))
     assert ("grad_mean/net.2.quantizer.scale" in logged) == (name in ("learned_scale", "recu"))

@@ -28,7 +28,7 @@ from tests.helpers import ROOT, Crash, assert_identical, batches, is_binary, loa
 
 QUANTIZERS = [getattr(binary, f"{name}Quantizer") for name in ("LearnedScale", "IRNet", "ReCU", "Ternary", "BitNet")]
 QUANTIZERS += [partial(binary.XNORQuantizer, gradient=rule) for rule in ("normalized", "xnor", "ste")]
-QUANTIZERS += [partial(binary.XNORQuantizer, scale=False)]
+QUANTIZERS += [partial(binary.XNORQuantizer, scale=False), *(partial(binary.IntegerQuantizer, n) for n in (1, 2, 8))]
 close = partial(assert_close, check_device=False, rtol=1e-3, atol=1e-4)
 
 
@@ -81,11 +81,13 @@ def test_the_device_is_strict_and_its_waits_are_seen(gpu):
     [
         lambda: (classifier(mean=[0.5] * 3, std=[0.3] * 3, label_smoothing=0.1), []),
         lambda: (classifier(lr_scheduler=lu.schedules.CosineSchedule()), [lu.BinarizeWeights()]),
-        lambda: (classifier(optimizer=binary.Bop), [lu.BinarizeWeights()]),
+        lambda: (classifier(optimizer=binary.Bop), [lu.BinarizeWeights(layers="net.2")]),
+        lambda: (classifier(), [lu.Quantize(weights=4, activations=4)]),
+        lambda: (classifier(), [lu.Quantize(weights=2, activations=1)]),
         lambda: (classifier(), [lu.BinarizeWeights(quantizer=binary.ReCUQuantizer())]),
         lambda: (classifier(attack=FGSM(), attack_warmup_epochs=1), [lu.AdversarialEvaluation(FGSM())]),
     ],
-    ids=["float", "binary", "Bop", "learned scale", "attacks"],
+    ids=["float", "binary", "Bop", "4 / 4", "2 / 1", "learned scale", "attacks"],
 )
 def test_a_job_equals_the_cpus_and_never_waits(gpu, job):
     results, waits = [], Waits(gpu)

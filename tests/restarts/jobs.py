@@ -20,6 +20,7 @@ import lightning_utils as lu
 from lightning_utils import binary, schedules
 from lightning_utils.attacks import PGD
 from lightning_utils.data import Cutout
+from tests.methods import Clipped
 
 # For each option, its values. The first is the plainest, and what a job has that leaves the option out.
 OPTIONS = {
@@ -44,6 +45,7 @@ OPTIONS = {
     "stop": [None, "early", "early, later", "threshold"],
     "other": [None, "best", "statistics", "robustness", "timer"],
     "precision": ["32-true", "bf16-mixed", "64-true", "bf16-true"],
+    "bits": [None, "4 / 4", "2 / 8 from start", "weights", "signs", "own inputs"],
 }
 LIMITS = {
     "epochs": {"max_epochs": 3},
@@ -92,6 +94,13 @@ AUGMENTATIONS = {
     "policies": [v2.RandomChoice([v2.TrivialAugmentWide(), v2.RandAugment(), v2.AutoAugment()])],
     "mixing": [v2.RandomHorizontalFlip(), v2.RandomChoice([v2.MixUp(), v2.CutMix()])],
     "per image": [v2.RandomVerticalFlip(), v2.RandomPerspective()],
+}
+BITS = {
+    "4 / 4": {"weights": 4, "activations": 4},
+    "2 / 8 from start": {"weights": {"net.1": 8, "*": 2}, "activations": 8, "start": 0.4},
+    "weights": {"weights": 3},
+    "signs": {"weights": 1, "activations": binary.BinaryActivation(channels=8)},
+    "own inputs": {"activations": Clipped()},
 }
 STOPS = {"early": {"min_delta": 9, "patience": 1}, "threshold": {"stopping_threshold": 9}}
 STOPS["early, later"] = STOPS["early"]
@@ -197,6 +206,8 @@ class Job:
         if self.module in ("manual", "two optimizers", "uncounted"):
             self.accumulate, self.schedule, self.method = 1, None, self.method if self.module == "manual" else None
             self.optimizer = "sgd" if self.optimizer == "lbfgs" else self.optimizer
+        if self.module in ("two optimizers", "uncounted") or self.optimizer == "lbfgs":
+            self.bits = None
         if self.module == "uncounted":  # Lightning would never reach `max_steps`, or update an average
             self.limit, self.average = "epochs", None
         if self.module == "two optimizers" and self.optimizer == "schedule-free":
@@ -261,8 +272,10 @@ class Job:
         return lu.TemplateCheckpoint(template, **{**options, **kept.get(keep, {})}, save_on_exception=on_exception)
 
     def _callbacks(self, folder):
-        if self.method in ("XNOR", "Bop"):
-            yield lu.BinarizeWeights()
+        if self.bits and self.method != "Bop":
+            yield lu.Quantize(**BITS[self.bits])
+        elif self.method in ("XNOR", "Bop"):
+            yield lu.BinarizeWeights(layers="net.5" if self.method == "Bop" else None)
         elif self.method == "start":
             yield lu.BinarizeWeights(start=0.4, quantizer=binary.LearnedScaleQuantizer())
         elif self.method:

@@ -18,7 +18,8 @@ from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.helpers import as_validated
 from lightning_utils.checkpoints.atomic import atomic_write
 from lightning_utils.checkpoints.description import KEY, Description
-from lightning_utils.scheme.detection import Levels, find_levels, snap
+from lightning_utils.scheme.detection import find_levels, snap
+from lightning_utils.scheme.levels import Levels
 
 if TYPE_CHECKING:
     import onnx
@@ -69,16 +70,16 @@ def export_onnx(
         raise WrongTypeError("`example_input` must be one tensor, which holds a batch of at least one image.")
     if hasattr(model, "popcount_report"):
         raise UsageError("An accelerated model cannot be exported. Export the original.")
-    description = Description.of(model)
     if class_names is None:
         class_names = _class_names_of(model)
     with as_validated(model):
+        description = Description.to_store(model)
         scorer = _Scores(copy.deepcopy(model)).cpu().eval().requires_grad_(False)
     example = example_input.detach().cpu()[[0, -1]]  # the exporter would take a batch of one to be fixed
     if class_names is not None and len(class_names) != (count := scorer(example).shape[1]):
         raise UsageError(f"There are {len(class_names)} `class_names`, but the model gives {count} scores.")
     file = _exported(scorer, example)
-    if not _pack_weights(file.graph):
+    if not _pack_weights(file.graph) and not description.scheme:
         warn("The model has no binary or ternary weights, so the file is an ordinary one.")
     described = {
         KEY: replace(description, trained_on=None).stored(),
@@ -140,7 +141,7 @@ def _pack_weights(graph: "onnx.GraphProto") -> bool:
         if array.ndim < 2 or array.size < _FEWEST_WEIGHTS or array.dtype.kind != "f":
             continue
         weight = snap(weight := torch.tensor(array), weight)
-        if (levels := find_levels(weight)) is not None:
+        if (levels := find_levels(weight)) is not None and levels.count <= 3:
             unpacking.add(stored.name, weight, levels)
             graph.initializer.remove(stored)
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in unpacking.constants.items())
@@ -161,10 +162,10 @@ class _Unpacking:
         filters = levels.layout.by_filter(weight)
 
         def everywhere(level: Tensor) -> Tensor:
-            return levels.layout.as_stored(level.view(-1, *[1] * (weight.ndim - 1)).expand_as(filters))
+            return levels.layout.as_stored(level.reshape(-1, *[1] * (weight.ndim - 1)).expand_as(filters))
 
-        result = self._constant(f"{name}/high", _shrunk(everywhere(levels.high)))
-        others = {"low": levels.low} | ({} if levels.middle is None else {"middle": levels.middle})
+        result = self._constant(f"{name}/high", _shrunk(everywhere(levels.table[:, -1])))
+        others = dict(zip(("low", "middle"), levels.table[:, :-1].unbind(1), strict=False))
         for place, (kind, level) in enumerate(others.items(), 1):
             mask = self._mask(f"{name}/is_{kind}", weight == everywhere(level))
             value = self._constant(f"{name}/{kind}", _shrunk(everywhere(level)))

@@ -12,11 +12,12 @@ from lightning_utils.binary.progress import FollowsProgress
 
 
 class Quantizer(FollowsProgress):
-    """A rule that turns a layer's real weights into the ones that it computes with. To write one, define `forward`.
+    """A rule that turns a layer's latent weights, or its input, into what it computes with. Define `forward`.
 
-    Each selected layer gets a copy of its own. `weight` always comes as `(filters, inputs, *kernel)`, whatever the
-    layer's own layout. The optimizer of the layer trains the copy's parameters. They and its buffers are saved with
-    the real weights, so keep in them all that a resumed run needs. `training` follows the layer's.
+    Each selected layer gets a copy of its own, which knows the layer's `name`. A weight always comes as
+    `(filters, inputs, *kernel)`, whatever the layer's own layout. The optimizer of the layer trains the copy's
+    parameters. They and its buffers are saved with the latent weights, so keep in them all that a resumed run needs.
+    `training` follows the layer's.
 
     >>> class Signs(Quantizer):
     ...     def forward(self, weight):
@@ -25,21 +26,29 @@ class Quantizer(FollowsProgress):
     [[1.0, -1.0]]
     """
 
+    name = ""
+
     def __init__(self) -> None:  # `nn.Module.__init__` shows `*args` and `**kwargs`, which it then refuses
         super().__init__()
 
-    def setup(self, weight: Tensor) -> None:
-        """Make this layer's parameters or buffers, if it has any, from its real weights."""
+    def setup(self, weight: Tensor, /) -> None:
+        """Make this layer's parameters or buffers, if it has any, from its latent weights or a batch of its inputs."""
 
     def project_(self, weight: Tensor) -> None:
-        """Change the real weights in place, once before each optimizer step. By default they stay as they are."""
+        """Change the latent weights in place, once before each optimizer step. By default they stay as they are."""
 
-    def forward(self, weight: Tensor) -> Tensor:
-        """Return the weights to compute with, in the shape and dtype of `weight`. Autograd does the rest."""
-        raise NotImplementedError(f"{type(self).__name__} must define `forward(self, weight)`.")
+    def integer_levels(self) -> tuple[range, Tensor | None] | None:
+        """State that `forward` gives these integers times a scale: one for each filter, or one for all.
+
+        With None for the scale, each filter reaches the largest of them. If nothing is stated, the levels of weights
+        are found from their values, and a file cannot hold those of an input.
+        """
+        return None
 
 
-class _FunctionQuantizer(Quantizer):
+class FunctionQuantizer(Quantizer):
+    """A function, or a module that is no Quantizer."""
+
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.function = function
@@ -50,7 +59,7 @@ class _FunctionQuantizer(Quantizer):
     def __deepcopy__(self, memo: dict[int, Any]) -> Quantizer:
         """A copy of a bound method would copy its object too, whose parameters would then not be trained."""
         is_module = isinstance(self.function, nn.Module)
-        return _FunctionQuantizer(copy.deepcopy(self.function, memo) if is_module else self.function)
+        return FunctionQuantizer(copy.deepcopy(self.function, memo) if is_module else self.function)
 
     def __repr__(self) -> str:
         if isinstance(self.function, nn.Module):
@@ -58,13 +67,14 @@ class _FunctionQuantizer(Quantizer):
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
-def as_quantizer(rule: Quantizer | Callable[[Tensor], Tensor]) -> Quantizer:
-    """A Quantizer as it is, and a function of the weights as one."""
+def as_quantizer(rule: Quantizer | Callable[[Tensor], Tensor], option: str = "quantizer") -> Quantizer:
+    """A Quantizer as it is, and a function or another module as one."""
     if isinstance(rule, type):
-        raise WrongTypeError(f"`quantizer` is the class {rule.__name__}. Pass an instance: `{rule.__name__}()`.")
+        raise WrongTypeError(f"`{option}` is the class {rule.__name__}. Pass an instance: `{rule.__name__}()`.")
     if not callable(rule):
-        raise WrongTypeError(f"`quantizer` must be a Quantizer or a function of the weights, got {rule!r}.")
-    return rule if isinstance(rule, Quantizer) else _FunctionQuantizer(rule)
+        kinds = "a Quantizer or a function" if option == "quantizer" else "a number of bits, a Quantizer or a function"
+        raise WrongTypeError(f"`{option}` must be {kinds}, got {rule!r}.")
+    return rule if isinstance(rule, Quantizer) else FunctionQuantizer(rule)
 
 
 def straight_through(value: Tensor, x: Tensor, slope: Tensor | float = 1) -> Tensor:

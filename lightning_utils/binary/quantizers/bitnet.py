@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from lightning_utils.binary.quantizers.base import Quantizer, straight_through
+from lightning_utils.scheme.levels import TERNARY
 
 
 class BitNetQuantizer(Quantizer):
@@ -15,6 +16,9 @@ class BitNetQuantizer(Quantizer):
     >>> BitNetQuantizer()(weight).tolist()
     [[0.5, -0.5, 0.0, 0.5]]
     """
+
+    def integer_levels(self) -> tuple[range, None]:
+        return TERNARY, None
 
     def forward(self, weight: Tensor) -> Tensor:
         real = weight.detach()

@@ -13,6 +13,7 @@ from lightning_utils.binary.quantizers.base import (
     signs,
     straight_through,
 )
+from lightning_utils.scheme.levels import SIGNS
 
 T_MIN, T_MAX = 1e-3, 10.0
 
@@ -38,6 +39,9 @@ class IRNetQuantizer(Quantizer):
         self.t_min, self.t_max = real_number("t_min", t_min), real_number("t_max", t_max)
         if not 0 < t_min <= t_max:
             raise UsageError(f"`t_min` must be above 0 and at most `t_max`, got {t_min} and {t_max}.")
+
+    def integer_levels(self) -> tuple[range, None]:
+        return SIGNS, None
 
     def forward(self, weight: Tensor) -> Tensor:
         centred, deviation = centred_and_deviation(weight)

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from lightning_utils.binary.quantizers.base import Quantizer, filter_mean, signs, straight_through
+from lightning_utils.scheme.levels import SIGNS
 
 
 class LearnedScaleQuantizer(Quantizer):
@@ -20,6 +21,9 @@ class LearnedScaleQuantizer(Quantizer):
 
     def setup(self, weight: Tensor) -> None:
         self.scale = nn.Parameter(filter_mean(weight.abs()))
+
+    def integer_levels(self) -> tuple[range, None]:
+        return SIGNS, None
 
     def forward(self, weight: Tensor) -> Tensor:
         return straight_through(signs(weight), weight, weight.detach().abs() <= 1) * self.scale

@@ -12,6 +12,7 @@ from lightning_utils.binary.quantizers.base import (
     signs,
     straight_through,
 )
+from lightning_utils.scheme.levels import SIGNS
 
 
 class ReCUQuantizer(Quantizer):
@@ -30,6 +31,9 @@ class ReCUQuantizer(Quantizer):
 
     def setup(self, weight: Tensor) -> None:
         self.scale = nn.Parameter(filter_mean(weight.abs()))
+
+    def integer_levels(self) -> tuple[range, None]:
+        return SIGNS, None
 
     def forward(self, weight: Tensor) -> Tensor:
         centred, deviation = centred_and_deviation(weight)

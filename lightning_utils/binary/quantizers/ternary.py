@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_utils._common.arguments import real_number
 from lightning_utils.binary.quantizers.base import Quantizer, filter_mean, straight_through
+from lightning_utils.scheme.levels import TERNARY
 
 
 class TernaryQuantizer(Quantizer):
@@ -23,6 +24,9 @@ class TernaryQuantizer(Quantizer):
     def __init__(self, threshold: float = 0.75) -> None:
         super().__init__()
         self.threshold = real_number("threshold", threshold)
+
+    def integer_levels(self) -> tuple[range, None]:
+        return TERNARY, None
 
     def forward(self, weight: Tensor) -> Tensor:
         real = weight.detach()

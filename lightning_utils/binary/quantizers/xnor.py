@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.quantizers.base import Quantizer, filter_mean
+from lightning_utils.scheme.levels import SIGNS
 
 GradientRule = Literal["normalized", "xnor", "xnor_sgd", "ste"]
 
@@ -16,8 +17,8 @@ class XNORQuantizer(Quantizer):
 
     Args:
         scale: Multiply the signs by `alpha`. With False the weights are -1 and 1.
-        mean_center: Before each step, subtract the real weights' mean over the input channels.
-        clamp: Before each step, clamp the real weights to [-1, 1].
+        mean_center: Before each step, subtract the latent weights' mean over the input channels.
+        clamp: Before each step, clamp the latent weights to [-1, 1].
         gradient: The factor on the gradient. "normalized" is XNOR-Net's at unit size, so that learning
             rates keep their meaning; "xnor" and "xnor_sgd" are its authors' sizes; "ste" is the clipped
             straight-through estimator.
@@ -46,6 +47,9 @@ class XNORQuantizer(Quantizer):
                 weight.sub_(mean)
         if self.clamp:
             weight.clamp_(-1, 1)
+
+    def integer_levels(self) -> tuple[range, None]:
+        return SIGNS, None
 
     def forward(self, weight: Tensor) -> Tensor:
         if not (weight.requires_grad and torch.is_grad_enabled()):

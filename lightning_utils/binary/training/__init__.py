@@ -1,1 +1,1 @@
-"""Attach, project, bake and restore, in plain PyTorch. `BinarizeWeights` only wires these phases to hooks."""
+"""Attach, project, bake and restore, in plain PyTorch. `Quantize` only wires these phases to hooks."""

@@ -1,6 +1,6 @@
-"""What more than one process needs: whole weights from FSDP2's shards, and quantizers that are kept in step."""
+"""What more than one process needs: gathered weights from FSDP2's shards, and quantizers that are kept in step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +18,13 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def whole(tensor: Any) -> Tensor:
+def gathered(tensor: Any) -> Tensor:
     """`tensor` without its gradient, and gathered if it is sharded. All ranks must then call this together."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
 
 
 def placed_like(values: Tensor, target: Any) -> Tensor:
-    """The whole `values` with the device, the dtype and any sharding of `target`."""
+    """The gathered `values` with the device, the dtype and any sharding of `target`."""
     if is_sharded(target):
         from torch.distributed.tensor import distribute_tensor
 
@@ -33,7 +33,7 @@ def placed_like(values: Tensor, target: Any) -> Tensor:
 
 
 def write(target: Tensor, values: Tensor) -> None:
-    """Copy the whole `values` into `target`, or into this rank's shard of it."""
+    """Copy the gathered `values` into `target`, or into this rank's shard of it."""
     target.detach().copy_(placed_like(values, target))
 
 
@@ -55,12 +55,20 @@ def on_any_rank(flags: list[bool], device: torch.device) -> list[bool]:
     return counts.bool().tolist()
 
 
-def copy_from_first_rank(module: nn.Module, device: torch.device) -> None:
-    """Give all ranks the same parameters and buffers, as DDP does when it starts."""
-    for tensor in [*module.parameters(), *module.buffers()] if is_distributed() else ():
+def copy_from_first_rank(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """Give all ranks the same values, as DDP does with a model's."""
+    if not is_distributed():
+        return
+    for tensor in tensors:
         shared = tensor.detach().to(device).contiguous()
         dist.broadcast(shared, 0)
         tensor.detach().copy_(shared)
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    """Each rank's `value`, in their order."""
+    dist.all_gather_object(values := [None] * dist.get_world_size(), value)
+    return values
 
 
 def average_gradients(parameters: Sequence[Tensor]) -> None:

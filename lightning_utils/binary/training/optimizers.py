@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,28 +12,40 @@ from torch.optim import Adagrad, Optimizer
 from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.training.distributed import is_sharded
 from lightning_utils.binary.training.overrides import Method, State, override
-from lightning_utils.binary.training.weight import QuantizedWeight
+from lightning_utils.binary.training.part import Part
 
 _QUANTIZER_STATE = "quantizer_state"  # a key of a parameter group
 
 
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that takes the steps of a wrapper, such as Fabric's, Lightning's or Lookahead."""
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
+            return innermost(inner)
+    return optimizer
+
+
 def parameters_of(optimizer: Optimizer, marked: str | None = None) -> set[Tensor]:
-    """The parameters of all groups, or of those with the mark "binary" (by `binary_parameter_groups`) or "flips"."""
+    """The parameters of all groups, or of those with a mark, such as the "binary" of `binary_parameter_groups`."""
     groups = [group for group in optimizer.param_groups if marked is None or group.get(marked)]
     return {parameter for group in groups for parameter in group["params"]}
 
 
-def join_optimizers(weights: Sequence[QuantizedWeight], optimizers: Sequence[Optimizer]) -> list[QuantizedWeight]:
-    """Put each quantizer's parameters beside its weight. Return the weights that have some, and no optimizer yet."""
-    outside = [weight for weight in weights if list(weight.quantizer.parameters())]
-    for optimizer in optimizers if outside else ():
+def flipped_by(group: State) -> list[Tensor]:
+    """The weights that `Bop` flips in one of its groups."""
+    return [x for place, x in enumerate(group["params"]) if group.get("flips") and place not in group.get("latent", ())]
+
+
+def join_optimizers(parts: Sequence[Part], optimizers: Sequence[Optimizer]) -> None:
+    """Put each quantizer's parameters beside its layer's weight, if that is in an optimizer and they are not yet."""
+    outside = [part for part in parts if list(part.quantizer.parameters())]
+    for optimizer in optimizers if outside else []:
         held = parameters_of(optimizer)
-        if inside := [weight for weight in outside if weight.parameter in held]:
+        inside, outside = ([part for part in outside if (part.parameter in held) == x] for x in (True, False))
+        if any(parameter not in held for part in inside for parameter in part.quantizer.parameters()):
             if optimizer not in _BY_OPTIMIZER:
                 _BY_OPTIMIZER[optimizer] = _QuantizerParameters(optimizer)
             _BY_OPTIMIZER[optimizer].add(optimizer, inside)
-        outside = [weight for weight in outside if weight not in inside]
-    return outside
 
 
 class _QuantizerParameters:
@@ -47,24 +60,26 @@ class _QuantizerParameters:
         optimizer.register_load_state_dict_pre_hook(self._merge)
         optimizer.register_load_state_dict_post_hook(self._give_first_state)
 
-    def add(self, optimizer: Optimizer, weights: Sequence[QuantizedWeight]) -> None:
-        """Add the parameters. They take the place and the state of earlier ones with the same names and shapes."""
-        groups = {weight: _group_for(weight, optimizer) for weight in weights}
+    def add(self, optimizer: Optimizer, parts: Sequence[Part]) -> None:
+        """Put the parameters last, in this order. They take the state of earlier ones with their names and shapes."""
+        groups = {part: _group_for(part, optimizer) for part in parts}
         new = {
-            f"{weight.name}.quantizer.{name}{list(parameter.shape)}": (parameter, group)
-            for weight, group in groups.items()
-            for name, parameter in weight.quantizer.named_parameters()
+            f"{part.name}.{part.role}.{name}{list(parameter.shape)}": (parameter, group)
+            for part, group in groups.items()
+            for name, parameter in part.quantizer.named_parameters()
         }
-        earlier = {name: parameter for parameter, name in self.names.items() if name in new}
-        has_state = earlier or any(group.get(_QUANTIZER_STATE) for group in groups.values())
+        earlier = {parameter for parameter, name in self.names.items() if name in new}
+        is_replaced = any(new[self.names[parameter]][0] is not parameter for parameter in earlier)
+        has_state = is_replaced or any(group.get(_QUANTIZER_STATE) for group in groups.values())
         saved = optimizer.state_dict() if has_state else None
+        for group in optimizer.param_groups:
+            kept = [parameter not in earlier for parameter in group["params"]]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key][:] = compress(group[key], kept)
+        self.names = {parameter: name for parameter, name in self.names.items() if name not in new}
         for name, (parameter, group) in new.items():
-            if name in earlier:
-                del self.names[earlier[name]]
-                group["params"][:] = [parameter if p is earlier[name] else p for p in group["params"]]
-            else:
-                group["params"].append(parameter)
-                group.get("param_names", []).append(name)
+            group["params"].append(parameter)
+            group.get("param_names", []).append(name)
             self.names[parameter] = name
         if saved is not None:
             optimizer.load_state_dict(saved)
@@ -102,29 +117,29 @@ class _QuantizerParameters:
 _BY_OPTIMIZER: WeakKeyDictionary[Optimizer, _QuantizerParameters] = WeakKeyDictionary()
 
 
-def _group_for(weight: QuantizedWeight, optimizer: Optimizer) -> State:
+def _group_for(part: Part, optimizer: Optimizer) -> State:
     """A group that exists, since a scheduler knows of no later one: the weight's own, unless that is the binary one."""
-    if is_sharded(weight.parameter) or hasattr(optimizer, "consolidate_state_dict"):
+    if is_sharded(part.parameter) or hasattr(optimizer, "consolidate_state_dict"):
         raise UsageError(
-            f"The quantizer {weight.template} has parameters of its own, which cannot be trained under FSDP2 or "
+            f"The quantizer {part.template} has parameters of its own, which cannot be trained under FSDP2 or "
             "ZeroRedundancyOptimizer. Use DDP with a plain optimizer, or a quantizer without parameters."
         )
     real_groups = [group for group in optimizer.param_groups if not group.get("binary")]
     if not real_groups:
         raise UsageError(
-            f"The quantizer {weight.template} has parameters of its own, but the optimizer of {weight.name!r} has "
+            f"The quantizer {part.template} has parameters of its own, but the optimizer of {part.name!r} has "
             "only a binary group. Give it the other group of `binary_parameter_groups` too."
         )
-    return next((group for group in real_groups if weight.parameter in set(group["params"])), real_groups[0])
+    return next((group for group in real_groups if part.parameter in set(group["params"])), real_groups[0])
 
 
 @contextmanager
-def zeroed_with_the_model(model: nn.Module, weights: Sequence[QuantizedWeight]) -> Iterator[None]:
+def zeroed_with_the_model(model: nn.Module, parts: Sequence[Part]) -> Iterator[None]:
     """Inside the block, a module's `zero_grad` also reaches the quantizers of the layers in it."""
-    by_layer = {layer: w.quantizer for w in weights for layer in w.layers.values() if list(w.quantizer.parameters())}
     with ExitStack() as stack:
-        for module in model.modules() if by_layer else ():
-            if quantizers := [by_layer[inner] for inner in module.modules() if inner in by_layer]:
+        for module in model.modules():
+            inside = set(module.modules())
+            if quantizers := [part.quantizer for part in parts if part.layer in inside]:
                 stack.enter_context(override(module, "zero_grad", _ZeroGrad(module, quantizers)))
         yield
 

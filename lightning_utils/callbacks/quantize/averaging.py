@@ -10,14 +10,19 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 
+from lightning_utils.binary.training.layers import Layers
 from lightning_utils.binary.training.record import Record, shapes
-from lightning_utils.binary.training.weights import Weights
 
 
 class _Quantizers(LightningModule):
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, layers: Layers) -> None:
         super().__init__()
-        self.quantizers = nn.ModuleList(weight.quantizer for weight in weights.all)
+        self.quantizers = nn.ModuleList(weight.quantizer for weight in layers.weights)
+        self.inputs = nn.ModuleDict({_key(input.name): input.quantizer for input in layers.inputs})
+
+
+def _key(name: str) -> str:
+    return f".{name}".replace(".", "/")
 
 
 def with_averaged_quantizers(record: Record) -> Record:
@@ -29,7 +34,11 @@ def with_averaged_quantizers(record: Record) -> Record:
         layer: {key: averages[f"quantizers.{place}.{key}"] for key in state}
         for place, (layer, state) in enumerate(record.quantizers.items())
     }
-    return replace(record, quantizers=quantizers)
+    inputs = {
+        layer: {**stored, "state": {key: averages[f"inputs.{_key(layer)}.{key}"] for key in stored["state"]}}
+        for layer, stored in record.inputs.items()
+    }
+    return replace(record, quantizers=quantizers, inputs=inputs)
 
 
 class QuantizerAverage:
@@ -40,10 +49,10 @@ class QuantizerAverage:
         self.saved: dict[str, Any] | None = None  # from a checkpoint, for `start` to go on from
         self._averaging: WeightAveraging | None = None
 
-    def start(self, weights: Weights) -> None:
-        self._quantizers, self._averaging = _Quantizers(weights), None
+    def start(self, layers: Layers) -> None:
+        self._quantizers, self._averaging = _Quantizers(layers), None
         found = [other for other in self.trainer.callbacks if isinstance(other, WeightAveraging)]  # type: ignore[attr-defined]
-        if not found or not self._quantizers.state_dict():
+        if not found or not (self._quantizers.state_dict() or layers.inputs):
             return
         self._averaging = copy.copy(found[0])
         self.call("setup", "fit")
@@ -51,8 +60,9 @@ class QuantizerAverage:
             self._load(self.saved)
 
     def restart(self) -> None:
-        """Take the quantizers' present values as their average, since low-bit training has just set them up anew."""
+        """Take the quantizers' present values as their average, since they have just been set up anew."""
         if (state := self.state()) is not None:
+            self.call("setup", "fit")
             self._load({**state, "state_dict": state["current_model_state"]})
 
     def call(self, hook: str, *args: Any) -> None:

@@ -1,6 +1,8 @@
 """Keep the scores of the float network from standing against those of the quantized one."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from lightning.pytorch import Trainer
@@ -9,10 +11,28 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_utils._lightning.names import wrapped
+
+
+@contextmanager
+def without_early_stopping(trainer: Trainer) -> Iterator[None]:
+    """Inside the block, no EarlyStopping looks at a score. Its options are left alone, as checkpoints store them."""
+    with ExitStack() as stack:
+        for callback in trainer.early_stopping_callbacks:
+            for hook in ("on_validation_end", "on_train_epoch_end"):
+                stack.enter_context(wrapped(callback, hook, _skip))
+        yield
+
+
+def _skip(*args: object) -> None:
+    pass
+
 
 def forget_scores(trainer: Trainer) -> None:
     """Make all that follows a monitored score start afresh."""
-    rank_zero_info(f"Low-bit weights start at step {trainer.global_step}. Earlier scores no longer count as the best.")
+    rank_zero_info(
+        f"Low-bit training starts at step {trainer.global_step}. Earlier scores no longer count as the best."
+    )
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if not isinstance(callback, ModelCheckpoint | EarlyStopping) or callback.monitor is None:
             continue

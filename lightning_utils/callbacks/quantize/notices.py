@@ -1,52 +1,40 @@
-"""What the callback says, and what it refuses, as a stage starts and ends."""
+"""What the callback says, and what it refuses, as a stage starts and goes on."""
+
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, Strategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 
 from lightning_utils._common.errors import UsageError, warn
-from lightning_utils.binary import XNORQuantizer
-from lightning_utils.binary.quantizers.xnor import can_centre
-from lightning_utils.binary.selection import trained_networks
-from lightning_utils.binary.training.weight import QuantizedWeight
-from lightning_utils.binary.training.weights import Weights
+from lightning_utils.binary import QuantizedTraining
+from lightning_utils.binary.training.layers import Layers
+from lightning_utils.binary.training.optimizers import parameters_of
+from lightning_utils.binary.training.plan import Plan
 from lightning_utils.scheme.layout import weighted_layers
+from lightning_utils.scheme.levels import bits_for
 
 
-def refuse_strategy(strategy: Strategy) -> None:
-    """Stop the strategies that hide the real weights from us."""
-    if isinstance(strategy, FSDPStrategy | DeepSpeedStrategy):
+def check_trainer(trainer: Trainer, plan: Plan) -> None:
+    """Stop the strategies that hide the latent weights from us, and a second callback."""
+    if isinstance(strategy := trainer.strategy, FSDPStrategy | DeepSpeedStrategy):
         raise UsageError(
-            f"BinarizeWeights cannot work under {type(strategy).__name__}, which flattens the filters or keeps its own "
+            f"{plan.callback} cannot work under {type(strategy).__name__}, which flattens the filters or keeps its own "
             'master weights. Use DDP (`strategy="ddp"`), or ModelParallelStrategy with `fully_shard`.'
         )
+    if sum(isinstance(getattr(each, "_plan", None), Plan) for each in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+        raise UsageError("A Trainer takes one Quantize or BinarizeWeights. Give Quantize a mapping by layer instead.")
 
 
-def describe(weights: Weights) -> str:
-    """Which layers are quantized, and how."""
-    plan, template = weights.plan, weights.plan.template()
-    kind = "Binary weights" if isinstance(template, XNORQuantizer) else f"Weights by {template}"
-    when = "" if weights.started else f", after {plan.start:.0%} of the run,"
-    real = [name for name in weighted_layers(weights.model) if name not in weights.selected]
-    lines = [f"{kind}{when} in: {', '.join(weights.selected)}", f"Real weights in: {', '.join(real) or 'none'}"]
-    if flipped := [weight for weight in weights.all if weight.is_flipped]:
-        lines.append(f"Flipped by the optimizer, with no real weights to centre or clamp: {_names(flipped)}")
-    elif isinstance(template, XNORQuantizer) and template.mean_center:
-        narrow = [weight for weight in weights.all if not can_centre(weight.filters())]
-        lines += [f"Not centred, with one or two input channels a filter: {_names(narrow)}"] if narrow else []
-    kept = [weight for weight in weights.all if weight.is_baked and weight not in weights.trained()]
-    if weights.record is None and kept:
-        lines.append(f"Already quantized, and used as they are: {_names(kept)}")
-    return "\n".join(lines)
-
-
-def check_training(weights: Weights, trainer: Trainer) -> None:
+def check_training(layers: Layers, trainer: Trainer) -> None:
     """Refuse or warn of what would train otherwise than the user expects."""
-    for callback in trainer.callbacks if weights.quantizer_parameters() else ():  # type: ignore[attr-defined]
+    if (learned := next((part for part in layers.parts if list(part.quantizer.parameters())), None)) is None:
+        return
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, BaseFinetuning):
             raise UsageError(
                 f"{type(callback).__name__} takes only the module's own parameters in an optimizer, and the quantizer "
-                f"{weights.plan.template()} has others. Use a quantizer without parameters, or unfreeze by hand."
+                f"{learned.template} has others. Use a quantizer without parameters, or unfreeze by hand."
             )
         if isinstance(callback, StochasticWeightAveraging):
             warn(
@@ -55,29 +43,56 @@ def check_training(weights: Weights, trainer: Trainer) -> None:
             )
 
 
-def check_evaluation(weights: Weights) -> None:
-    """Warn where a score would not be what the user takes it for."""
-    record, is_default = weights.record, weights.plan.selection.layers is None
-    if not weights.started:
-        warn("These weights are from before BinarizeWeights' `start`, so they are scored in float.")
-    if record is None and is_default and weights.quantizing():
-        if any(weight.is_baked for weight in weights.all):
-            warn(
-                f"Part of the model is quantized already, so all of it is scored as it is, with real weights in "
-                f"{_names(weights.quantizing())}. To quantize those too, name them in `layers`."
+def check_evaluation(training: QuantizedTraining, layers: Layers) -> None:
+    """Refuse or warn where a score would not be what the user takes it for."""
+    record, plan = training.record, training.plan
+    if not layers.moment.started:
+        warn(f"These weights are from before {plan.callback}'s `start`, so they are scored in float.")
+        return
+    if layers.inputs and not any(input.validated() for input in layers.inputs):
+        raise UsageError(
+            "The inputs have no calibrated steps, and the images to be scored must not choose them. Pass a "
+            "`ckpt_path`, or score `quantize(model, training_batches, ...)`."
+        )
+    for input in layers.inputs:
+        stated = input.quantizer.integer_levels() if input._is_ours else None
+        if stated and input.fixed and (bits := input.fixed.scheme()["bits"]) != bits_for(len(stated[0])):
+            raise UsageError(
+                f"The input of {input.name!r} is fixed at {bits} bits, so {input.template} cannot be honoured. Score "
+                "the model without this callback, or calibrate it again with `quantize`."
             )
-            weights.release_all()
-        elif len(found := trained_networks(weights.model, [])) > 1:
-            warn(
-                f"The module holds several networks ({', '.join(found)}), and no optimizer tells which of them were "
-                "trained, so all are quantized. Pass `ckpt_path`, or choose with `layers`."
-            )
-    if not (record and record.quantizers) and any(weight.quantizer.state_dict() for weight in weights.quantizing()):
+    is_in_doubt = record is None and plan.selection.layers is None and layers.quantizing()
+    if is_in_doubt and len(found := plan.selection.trained_networks(layers.model, [])) > 1:
         warn(
-            f"The quantizer {weights.plan.template()} has its starting parameters, not those that were trained with "
-            "these real weights. To score what was validated, pass `ckpt_path`."
+            f"The module holds several networks ({', '.join(found)}), and no optimizer tells which of them were "
+            "trained, so all are quantized. Pass `ckpt_path`, or choose with `layers`."
+        )
+    learned = [weight.template for weight in layers.quantizing() if weight.quantizer.state_dict()]
+    if learned and not (record and record.quantizers):
+        warn(
+            f"The quantizer {learned[0]} has its starting parameters, not those that were trained with these latent "
+            "weights. To score what was validated, pass `ckpt_path`."
         )
 
 
-def _names(weights: list[QuantizedWeight]) -> str:
-    return ", ".join(name for weight in weights for name in weight.layers)
+def check_validation(layers: Layers, before: dict[str, Any], trainer: Trainer) -> None:
+    """A validation that has logged a score must have used the quantized network. `before` are the earlier scores."""
+    if any(layer.is_used_elsewhere for layer in layers.all):
+        return
+    if scores := [
+        name for name, x in trainer.callback_metrics.items() if not (name in before and x.equal(before[name]))
+    ]:
+        raise UsageError(
+            f"The validation used none of the selected layers, such as {layers.all[0].name!r}, so {scores[0]!r} is not "
+            "a score of the low-bit network. For a moving average, use Lightning's WeightAveraging, or name its layers "
+            "in `layers` too. If it is meant so, call `quantized_weights(self)` in the validation."
+        )
+
+
+def trained_by_default(training: QuantizedTraining) -> set[str]:
+    """The layers that the default selection would take now."""
+    model, selection = training.model, training.plan.selection
+    if selection.layers is not None:
+        return set()
+    layers = selection.by_default(model, list(map(parameters_of, training.optimizers))) - selection.excluded(model)
+    return {name for name, layer in weighted_layers(model).items() if layer in layers}
