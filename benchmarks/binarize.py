@@ -1,6 +1,6 @@
 """What each quantizer adds to a training step, beside a literal loop, brevitas's layers and torchao's PARQ.
 
-python benchmarks/binarize.py [--device cuda] [--rounds 20] [--against REVISION] [--only WORD]
+python benchmarks/binarize.py [--device cuda] [--rounds 20] [--against REVISION] [--only WORD ...]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from lightning_utils import BinarizeWeights, binary
+from lightning_utils import BinarizeWeights, Quantize, binary
 from lightning_utils.binary import binary_layers, binary_parameter_groups
 
 QUANTIZERS = ["XNOR", "LearnedScale", "IRNet", "ReCU", "Ternary", "BitNet"]
@@ -99,6 +99,23 @@ class Brevitas(Plain):
             self.net.set_submodule(name, QuantConv2d(*shape, bias=False, weight_quant=SignedBinaryWeightPerTensorConst))
 
 
+class BrevitasIntegers(Plain):
+    """Those layers at 4 / 4, with a learned scale for each filter and for each input."""
+
+    def __init__(self, net: nn.Module) -> None:
+        from brevitas.nn import QuantConv2d
+        from brevitas.quant import Int8WeightPerChannelFloat, Uint8ActPerTensorFloat
+
+        super().__init__(net)
+        options = {"weight_quant": Int8WeightPerChannelFloat, "weight_scaling_impl_type": "parameter_from_stats"}
+        options |= {"input_quant": Uint8ActPerTensorFloat, "input_collect_stats_steps": 1}
+        for name, old in binary_layers(self.net).items():
+            shape = old.in_channels, old.out_channels, old.kernel_size, old.stride, old.padding
+            self.net.set_submodule(
+                name, QuantConv2d(*shape, bias=False, weight_bit_width=4, input_bit_width=4, **options)
+            )
+
+
 class Parq(Plain):
     """torchao's optimizer with its cheapest map, the hard one, to binary weights with a scale for each filter."""
 
@@ -149,10 +166,15 @@ def contestants(net: nn.Module, earlier: type[Callback] | None) -> dict[str, Pla
     found = {"plain": Plain(net)}
     for name in QUANTIZERS:
         found[name] = Plain(net, BinarizeWeights(quantizer=getattr(binary, f"{name}Quantizer")()))
+    found["4 / 4"] = Plain(net, Quantize(weights=4, activations=4))
     if earlier is not None:
         found["XNOR, earlier"] = Plain(net, earlier())
     found["literal"] = Literal(net)
-    for name, package, peer in (("brevitas", "brevitas", Brevitas), ("PARQ", "torchao", Parq)):
+    for name, package, peer in (
+        ("brevitas", "brevitas", Brevitas),
+        ("brevitas 4 / 4", "brevitas", BrevitasIntegers),
+        ("PARQ", "torchao", Parq),
+    ):
         if importlib.util.find_spec(package):
             found[name] = peer(net)
         else:
@@ -166,7 +188,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--against", help="also time the default quantizer of this git revision")
-    parser.add_argument("--only", default="", help="leave out the contestants whose name lacks this")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="leave out the contestants whose name has none of these"
+    )
     args = parser.parse_args()
     describe_machine(args.device)
     size = 256 if args.device == "cuda" else 32
@@ -174,7 +198,9 @@ def main() -> None:
     earlier = args.against and package_at(args.against).BinarizeWeights
     for title, cifar_stem in (("stock resnet18", False), ("CIFAR stem", True)):
         everyone = contestants(resnet18(cifar_stem), earlier)
-        model = InTurns({name: each for name, each in everyone.items() if args.only in name or name == "plain"})
+        model = InTurns(
+            {name: each for name, each in everyone.items() if any(x in name for x in [*args.only, "plain"])}
+        )
         loader = torch.utils.data.DataLoader([batch] * (args.rounds + 2), batch_size=None)
         quiet_trainer(accelerator=args.device, max_epochs=1).fit(model, loader)
         times = {name: steps[2:] for name, steps in model.times.items()}

@@ -32,7 +32,7 @@ METHODS = {
     "`BitNetQuantizer`": (CONVNET, {"quantizer": binary.BitNetQuantizer()}, ADAM),
     # Weights of size 1 need a BatchNorm after them, and the head has none.
     "`Bop`, convolutions only": (CONVNET, {"exclude": "net.head"}, BOP),
-    "`Bop`, with the head": (CONVNET, {}, BOP),
+    "`Bop`, with latent weights in the head": (CONVNET, {}, BOP),
     "IR-Net, fully binary": (
         partial(XNORNet, width=16, gradient="irnet"),
         {"quantizer": binary.IRNetQuantizer()},

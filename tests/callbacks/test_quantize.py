@@ -566,7 +566,8 @@ def test_from_yaml_and_from_flags(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "rule", ["torch.nn.Hardtanh", "tests.methods.halved_signs", "{net.features.4: tests.methods.halved_signs, net.head: null}"]
+    "rule",
+    ["torch.nn.Hardtanh", "tests.methods.halved_signs", "{net.features.4: tests.methods.halved_signs, net.head: null}"],
 )
 def test_a_saved_config_holds_any_rule(rule, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["pytest"])

@@ -8,8 +8,7 @@ from lightning_utils.callbacks.checkpoint import resume
 from tests.restarts import search
 from tests.restarts.kills import Kill, in_real_processes
 
-# The second comes of a kill in the middle of a save, which this process survives.
-pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger", "ignore:A `state_dict")
+pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger")
 
 
 @pytest.mark.parametrize("seed", [*range(24), 925, 933])

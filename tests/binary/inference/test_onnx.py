@@ -81,7 +81,6 @@ def test_a_strangers_network_that_binarizes_itself():
     assert 4 * Path("m.onnx").stat().st_size < sum(weight.nbytes for weight in net.parameters())
 
 
-@pytest.mark.filterwarnings("ignore:A `state_dict")
 def test_during_training_the_validated_weights_and_the_datas_names_are_written():
     class Export(Callback):
         def on_train_batch_end(self, trainer, model, *_):
