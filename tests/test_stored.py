@@ -16,7 +16,7 @@ import lightning_utils as lu
 from lightning_utils.binary import ReCUQuantizer, load_packed
 from lightning_utils.cli import main
 from lightning_utils.schedules import CosineSchedule
-from tests.helpers import STORED, assert_identical, batches, is_binary, loader, snapshot, trainer
+from tests.helpers import STORED, Stranger, assert_identical, batches, is_binary, loader, snapshot, trainer
 
 # What packed-v2-levels.safetensors holds: ternary weights, then any two levels, then any three.
 LEVELS = [[[2, 0, -2, 0], [0, 1, 1, 1]], [[1, 3, 3, 1], [-2, 0, 0, 0]], [[1, 2, 4, 2], [-1, 0, 3, 3]]]
@@ -66,6 +66,50 @@ def test_version_2_files_still_open():
     layers = nn.Sequential(*[nn.Linear(4, 2, bias=False) for _ in range(3)])
     load_packed(layers, STORED / "packed-v2-levels.safetensors")
     assert [layer.weight.tolist() for layer in layers] == LEVELS
+
+
+class Unsettled(Stranger):
+    """0.2 left `net.2`, which is only read, and the teacher real after its first step. Bop flipped `net.1`."""
+
+    def __init__(self, kind):
+        super().__init__(nn.Sequential(*[nn.Linear(4, 4) for _ in range(4)]))
+        self.teacher = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 3), nn.Linear(3, 4)) if kind == "selection" else None
+        if kind == "bop":
+            self.net.insert(3, nn.BatchNorm1d(4))
+            self.make_optimizer = lambda _: lu.binary.Bop(lu.binary.binary_parameter_groups(self), adaptivity=0.5)
+
+    def forward(self, x):
+        if self.teacher is None:
+            return self.net(x)
+        return self.net[3](nn.functional.linear(self.net[:2](x), self.net[2].weight)) + self.teacher(x).detach()
+
+
+def unsettled_run(kind, **options):
+    model, saver = Unsettled(kind), lu.TemplateCheckpoint(f"{kind}.%.pt")
+    trainer(lu.BinarizeWeights(), saver, max_epochs=2).fit(model, loader(batches(2, (4,))), **options)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["selection", "bop"])
+def test_a_run_of_0_2_keeps_its_selection_and_ends_as_it_did(kind):
+    resumed = unsettled_run(kind, ckpt_path=STORED / f"{kind}-0.2.pt")
+    torch.testing.assert_close(resumed, torch.load(STORED / "ends-0.2.pt")[kind])
+
+
+def low_bit_run(**options):
+    net = nn.Sequential(nn.Flatten(), *[nn.Linear(*sizes) for sizes in ((64, 5), (5, 5), (5, 5), (5, 2))])
+    model, saver = lu.ImageClassifier(net, 2), lu.TemplateCheckpoint("m.%.pt", every_n_train_steps=2)
+    callback = lu.Quantize(weights={"net.1": 5, "*": 2}, activations={"net.3": 1, "*": 3})
+    trainer(callback, saver, max_steps=4).fit(model, lu.DigitsDataModule(classes=[3, 5]), **options)
+    return model
+
+
+def test_version_3_files_still_open():
+    resumed = low_bit_run(ckpt_path=STORED / "checkpoint-v3.pt")
+    expected = snapshot(resumed)
+    load_packed(resumed, STORED / "packed-v3.safetensors")
+    torch.testing.assert_close(snapshot(resumed), expected)
+    assert lu.binary.save_packed(resumed, "m").bits == {"net.1.weight": 5, "net.2.weight": 2, "net.3.weight": 2}
 
 
 def test_a_config_and_weights_from_the_command_line_of_0_1_still_open(monkeypatch):

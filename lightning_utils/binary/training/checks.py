@@ -49,7 +49,7 @@ def refuse_fewer_bits(weights: Sequence[QuantizedWeight]) -> None:
     """Baked weights are used as they are, so a rule with fewer bits than they have could not be honoured."""
     for weight in weights:
         stated, levels = weight.quantizer.integer_levels(), levels_of(gathered(weight.parameter), weight.layout)
-        if stated is not None and levels is not None and levels.bits > max(bits_for(len(stated[0])), 2):
+        if stated is not None and levels is not None and levels.bits > bits_for(len(stated[0])):
             raise UsageError(
                 f"The weights of {weight.name!r} have {levels.bits} bits already, and {weight.template} would round "
                 "them a second time. Start from the float weights, or leave this layer out."

@@ -106,7 +106,7 @@ class QuantizedTraining:
     def progress(self, progress: float | None) -> None:
         self.moment.progress = progress
         if self.layers is not None:
-            LATEST_RUN.progress = progress
+            LATEST_RUN.progress, LATEST_RUN.is_under_way = progress, True
         for module in self._followers:
             module.progress = progress
 
@@ -130,14 +130,14 @@ class QuantizedTraining:
             self.layers, self._steps, self._attachments = layers, steps, stack.pop_all()
         holders = [model, *(part.quantizer for part in layers.parts)]
         self._followers = [x for holder in holders for x in holder.modules() if isinstance(x, FollowsProgress)]
-        LATEST_RUN.is_under_way, self.progress = True, self.progress
+        self.progress = self.moment.progress
 
     def _choose(self, optimizers: Sequence[Optimizer]) -> Layers:
         record = self.record
         self.moment.started = record.started if record is not None else not (self.plan.start and optimizers)
         layers = Layers(self.model, optimizers, self.plan, self.moment, record)
         checks.check_evaluation(layers.weights)
-        if record is None:
+        if record is None and self.plan.callback == "Quantize":
             trained = layers.trained(optimizers)
             checks.refuse_fewer_bits([weight for weight in layers.weights if weight.is_baked and weight not in trained])
         return layers
