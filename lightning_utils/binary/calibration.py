@@ -1,13 +1,14 @@
 """Quantize a trained network without training it further."""
 
-import copy
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -21,8 +22,8 @@ from lightning_utils.binary.training.input import QuantizedInput
 from lightning_utils.binary.training.plan import Activations, Plan, Weights
 from lightning_utils.binary.training.report import report_inputs, report_weights
 from lightning_utils.binary.training.session import QuantizedTraining
+from lightning_utils.scheme.notes import Model, copy_with_notes
 
-Model = TypeVar("Model", bound=nn.Module)
 _VALUES = 2**19  # of each layer's inputs, over all batches
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -50,7 +51,8 @@ def quantize(
     Args:
         model: Any module, on its device. It is not changed.
         batches: A DataModule, whose training loader is used, or any iterable. A batch is a tensor, a sequence that
-            starts with one, a dict with the images, or else a dict of the model's arguments.
+            starts with one, a dict with the images, or else a dict of the model's arguments. It goes through
+            Lightning's hooks for a batch's transfer, and then to the model's `forward`.
         weights: As for `Quantize`, like `activations` and the four options of the selection.
         max_batches: How many of the first batches to use, and to hold in memory. None takes all.
         verbose: Show the progress, and print what has become of the layers.
@@ -62,13 +64,13 @@ def quantize(
     (True, 4)
     """
     plan = Plan.of(Selection.of(layers, exclude, binary_first, binary_last), weights, activations)
-    small = copy.deepcopy(model)
+    small = copy_with_notes(model)
     training = QuantizedTraining._of(small, plan, None)
     with _as_if_trained(small):
         training.attach()
     try:
         small.eval()
-        chosen, taken = training._attached("quantize"), _taken(batches, max_batches)
+        chosen, taken = training._attached("quantize"), _inputs(small, batches, max_batches)
         kept = [weight for weight in chosen.weights if weight.is_baked]
         chosen.put_baked({weight: weight.baked_values() for weight in chosen.quantizing()})
         if chosen.inputs:
@@ -94,7 +96,9 @@ def _as_if_trained(small: nn.Module) -> Iterator[None]:
         small.requires_grad_(False)
 
 
-def _taken(batches: Any, count: int | None) -> list[Any]:
+def _inputs(model: nn.Module, batches: Any, count: int | None) -> list[Any]:
+    """What the model gets of the first batches, on the CPU."""
+    owners = [batches, model]
     if hasattr(type(batches), "train_dataloader"):
         batches.prepare_data()
         batches.setup("fit")
@@ -106,7 +110,40 @@ def _taken(batches: Any, count: int | None) -> list[Any]:
         )
     if not (taken := list(islice(batches, None if count is None else whole_number("max_batches", count)))):
         raise UsageError("`batches` is empty, so there is nothing to calibrate on. Pass some of the training batches.")
-    return taken
+    inputs = [_input(_transferred(batch, owners, next(model.parameters()).device)) for batch in taken]
+    return _without_short_ones(inputs) if _batch_norms(model) else inputs
+
+
+def _transferred(batch: Any, owners: list[Any], device: torch.device) -> Any:
+    """As a Trainer would, call the DataModule's hook if it has its own, and else the module's."""
+
+    def own(name: str) -> Any:
+        methods = (getattr(owner, name) for owner in owners if hasattr(type(owner), name))
+        return next((method for method in methods if not method.__module__.startswith("lightning.")), None)
+
+    before, transfer, after = map(
+        own, ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    )
+    batch = before(batch, 0) if before else batch
+    batch = transfer(batch, device, 0) if transfer else apply_to_collection(batch, Tensor, Tensor.to, device)
+    return after(batch, 0) if after else batch
+
+
+def _input(batch: Any) -> Any:
+    return apply_to_collection(
+        batch.plain_images if isinstance(batch, CropBatch) else images_of(batch), Tensor, Tensor.cpu
+    )
+
+
+def _without_short_ones(inputs: list[Any]) -> list[Any]:
+    """The statistics of a few images are not the data's, so such a batch joins its neighbour."""
+    if not all(isinstance(x, Tensor) and x.shape[1:] == inputs[0].shape[1:] for x in inputs):
+        return inputs
+    longest, joined = max(map(len, inputs)), inputs[:1]
+    enough = longest / 2 if longest >= 4 else 32
+    for x in inputs[1:]:
+        joined.append(torch.cat([joined.pop(), x]) if len(joined[-1]) < enough else x)
+    return [*joined[:-2], torch.cat(joined[-2:])] if len(joined[-1]) < enough else joined
 
 
 def _calibrate(model: nn.Module, inputs: Sequence[QuantizedInput], batches: Any) -> None:
@@ -135,14 +172,16 @@ def _batch_norms(model: nn.Module) -> list[Any]:
 
 
 def _run(model: nn.Module, batches: Iterable[Any]) -> None:
-    """Call the model as in evaluation, but let each BatchNorm that it calls take the mean of these batches'."""
-    weight = next(model.parameters())
+    """Call the model as in evaluation, but let each BatchNorm that it calls take the statistics of these batches."""
+    weight, images = next(model.parameters()), Counter[nn.Module]()
 
     def restart(norm: Any, args: Any) -> None:
         if not norm.training:
             undo.callback(setattr, norm, "momentum", norm.momentum)
             norm.reset_running_stats()
-            norm.momentum, norm.training = None, True
+            norm.training = True
+        images[norm] += len(args[0])
+        norm.momentum = len(args[0]) / images[norm]
 
     def moved(x: Any) -> Any:
         return x.to(weight.device, weight.dtype if x.is_floating_point() else None) if isinstance(x, Tensor) else x
@@ -150,8 +189,7 @@ def _run(model: nn.Module, batches: Iterable[Any]) -> None:
     with in_eval_mode(model), ExitStack() as undo:
         for norm in _batch_norms(model):
             undo.enter_context(norm.register_forward_pre_hook(restart))
-        for batch in batches:
-            x = batch.plain_images if isinstance(batch, CropBatch) else images_of(batch)
+        for x in batches:
             if isinstance(x, Mapping):
                 model(**{name: moved(value) for name, value in x.items()})
             else:

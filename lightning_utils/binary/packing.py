@@ -24,7 +24,7 @@ from lightning_utils.checkpoints.weights import PACKED_FORMAT
 from lightning_utils.scheme.inputs import entries_in
 from lightning_utils.scheme.layout import Layout
 from lightning_utils.scheme.levels import Levels
-from lightning_utils.scheme.notes import levels_of, notes_by_key, scheme_of
+from lightning_utils.scheme.notes import FLOATS, levels_of, name_of, notes_by_key, scheme_of
 
 _SUFFIXES = ("signs", "middle", "codes", "scales", "zero_points", "levels")
 PACKED = Format("The packed file", [lambda old: {**old, "tied": "{}", "notes": "{}"}, dict])  # 3 adds codes
@@ -66,7 +66,12 @@ def packed_parts(weight: Tensor, levels: Levels) -> dict[str, Tensor]:
 
 
 def _unpack(
-    parts: Mapping[str, Tensor], shape: list[int], transposed: bool, groups: int, integers: list[int] | None = None
+    parts: Mapping[str, Tensor],
+    shape: list[int],
+    transposed: bool,
+    groups: int,
+    integers: list[int] | None = None,
+    dtype: str = "",
 ) -> Tensor:
     layout, count = Layout(transposed, groups), math.prod(shape)
 
@@ -81,7 +86,7 @@ def _unpack(
             levels = Levels(layout, parts["levels"])
         else:
             zero_points = parts["zero_points"][:, None] if "zero_points" in parts else None
-            levels = Levels.even(layout, range(*integers), parts["scales"][:, None], zero_points)
+            levels = Levels.even(layout, range(*integers), parts["scales"][:, None], zero_points, FLOATS[dtype])
         return levels.values(numbers("codes", levels.bits))
     codes, scales = 1 - numbers("signs"), parts.get("scales")
     table = parts["levels"] if scales is None else torch.stack([-scales, scales, torch.zeros_like(scales)], 1)
@@ -129,6 +134,11 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], descripti
                 f"{key!r} is sharded over the processes. Save a checkpoint with `save_distributed_checkpoint=False`, "
                 "and pack that with `lightning-utils export`."
             )
+    if own := [name for name, entries in entries_in(state).items() if "is_own" in entries]:
+        raise UsageError(
+            f"The input of {own[0]!r} is quantized by a class or a function that a file cannot hold. Use a Quantizer "
+            "that has `integer_levels`."
+        )
     found: dict[str, Levels] = {}
     tensors, packed, tied = {}, {}, _first_of_each_tie(state)
     stated = notes_by_key(description.scheme)
@@ -144,6 +154,7 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], descripti
         found[key], packed[key] = levels, {"shape": list(tensor.shape), **vars(levels.layout)}
         if levels.count > 3 and (integers := levels.integers) is not None:
             packed[key]["integers"] = [integers.start, integers.stop, integers.step]
+            packed[key]["dtype"] = name_of(tensor.dtype)
     if not packed and not entries_in(state):
         raise UsageError(
             "There are no binary weights to pack, nor other low-bit ones. Use `quantize`, or train with Quantize or "
@@ -152,7 +163,8 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], descripti
         )
     scheme = scheme_of(found, state)
     for note in notes_by_key(scheme).values():
-        note.pop("scales", None)  # the file has them as tensors
+        for name in ("scales", "dtype"):  # the file has them as tensors
+            note.pop(name, None)
     notes = {KEY: replace(description.to_hand_on(), scheme=scheme).stored()}
     described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes))}
     metadata = {name: str(value) for name, value in PACKED.stamp({"format": PACKED_FORMAT, **described}).items()}
@@ -234,7 +246,7 @@ def unpacked(
         notes, tied = json.loads(fields["notes"]), json.loads(fields["tied"])
         for key, note in notes_by_key(notes.get(KEY, {}).get("scheme", {})).items():
             if "integers" in note and (scales := tensors.get(f"{tied.get(key, key)}:scales")) is not None:
-                note["scales"] = scales.tolist()
+                note.update(scales=scales.tolist(), dtype=name_of(scales.dtype))
         return state, notes
     except (ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error}). Copy or export it again.") from error

@@ -48,7 +48,7 @@ def check_may_write(path: str) -> None:
 def print_sizes(source: WeightsFile, path: str) -> None:
     """Compare the file that has been written with its source."""
     floats, (before, after) = sum(x.nbytes for x in source.state.values()), map(_size_of, (str(source.path), path))
-    print(f"{source.path}: {before:,} bytes, of which {floats:,} are the float state dict")
+    print(f"{source.path}: {before:,} bytes, with a state dict of {floats:,} in float")
     print(f"{path}: {after:,} bytes, {floats / after:.1f}x smaller than that state dict")
 
 

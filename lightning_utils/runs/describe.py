@@ -21,6 +21,7 @@ from lightning_utils.binary.weights_file import WeightsFile
 from lightning_utils.checkpoints.description import KEY, Description, Preparation, recall, remember
 from lightning_utils.checkpoints.state import by_plain_key, put_inputs, put_notes
 from lightning_utils.checkpoints.trained_on import Marks, marks_of
+from lightning_utils.runs.averages import give_averages_the_inputs
 from lightning_utils.runs.differences import check_same_experiment
 from lightning_utils.runs.settings import Settings, settings_of_optimizers, settings_of_run, stored_settings
 
@@ -114,6 +115,7 @@ class DescribeRun(Callback):
             _look_through_compile(trainer, checkpoint, path)
             if "state_dict" in checkpoint and not _quantizes(trainer):  # which has a part in that
                 put_inputs(trainer.lightning_module, checkpoint["state_dict"])
+                give_averages_the_inputs(trainer, trainer.lightning_module)
             put_notes(trainer.lightning_module, description)
             return checkpoint
 

@@ -68,14 +68,16 @@ def _multiples(rows: Tensor, layout: Layout) -> Iterator[Levels]:
         if bits_for(len(own)) < levels.bits:
             levels = Levels.even(layout, own, scales.expand(len(rows), 1), -lows)
         # In a short filter or a coarse dtype, any numbers are multiples of something.
-        evidence = (grouped.numel() - len(grouped)) * (-math.log2(torch.finfo(rows.dtype).eps) - levels.bits)
+        evidence = int((grouped.count_nonzero(1) - 1).relu().sum()) * (
+            -math.log2(torch.finfo(rows.dtype).eps) - levels.bits
+        )
         if levels.count <= _MOST_LEVELS and evidence >= 64 and (lows < highs).any():
             yield levels
 
 
 def _few_values(rows: Tensor, layout: Layout) -> Iterator[Levels]:
     for grouped in (rows.reshape(1, -1), rows):
-        most = min(_MOST_LEVELS, grouped.shape[1] // 4)
+        most = min(_MOST_LEVELS, int(grouped.count_nonzero()) // len(grouped) // 4)  # pruning leaves few values too
         if len(grouped[0, : 16 * _MOST_LEVELS].unique()) > most or not rows.isfinite().all():
             continue
         ordered = grouped.sort(1).values

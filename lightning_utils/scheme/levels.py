@@ -34,10 +34,18 @@ class Levels:
     zero_points: Tensor | None = None
 
     @classmethod
-    def even(cls, layout: Layout, integers: range, scales: Tensor, zero_points: Tensor | None = None) -> "Levels":
+    def even(
+        cls,
+        layout: Layout,
+        integers: range,
+        scales: Tensor,
+        zero_points: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "Levels":
+        """`dtype` is that of a weight which has been cast since it was made from these scales."""
         row = torch.arange(integers.start, integers.stop, integers.step, device=scales.device)
         table = (row if zero_points is None else row - zero_points).to(scales.dtype) * scales
-        return cls(layout, table, integers, scales, zero_points)
+        return cls(layout, table.to(dtype), integers, scales, zero_points)
 
     @property
     def count(self) -> int:

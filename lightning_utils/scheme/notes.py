@@ -1,7 +1,8 @@
 """The scheme in plain values: as a note on a baked parameter, and as a part of a file's description."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,16 @@ from lightning_utils.scheme.inputs import entries_in, from_entries
 from lightning_utils.scheme.layout import Layout
 from lightning_utils.scheme.levels import Levels
 
+Model = TypeVar("Model", bound=nn.Module)
 Note = dict[str, Any]
 Scheme = dict[str, dict[str, Note | None]]  # by layer, a note on its "weights" and one on its "input"
+FLOATS = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
 _NOTE = "_levels"  # an attribute of a parameter
+
+
+def name_of(dtype: torch.dtype) -> str:
+    """A key of `FLOATS`."""
+    return str(dtype).removeprefix("torch.")
 
 
 def note_of(levels: Levels) -> Note:
@@ -22,7 +30,8 @@ def note_of(levels: Levels) -> Note:
         return {"bits": levels.bits}
     integers = [levels.integers.start, levels.integers.stop, levels.integers.step]
     layout = vars(levels.layout) if levels.layout.transposed else {}
-    return {"bits": levels.bits, "integers": integers, "scales": levels.scales.flatten().tolist(), **layout}
+    scales = {"scales": levels.scales.flatten().tolist(), "dtype": name_of(levels.scales.dtype)}
+    return {"bits": levels.bits, "integers": integers, **scales, **layout}
 
 
 def noted_levels(note: Note | None, weight: Tensor) -> Levels | None:
@@ -30,8 +39,9 @@ def noted_levels(note: Note | None, weight: Tensor) -> Levels | None:
     if note is None or "scales" not in note or type(weight) not in (Tensor, nn.Parameter):
         return None
     layout = Layout(note.get("transposed", False), note.get("groups", 1))
-    scales = torch.tensor(note["scales"], dtype=weight.dtype).view(-1, 1)
-    return levels if (levels := Levels.even(layout, range(*note["integers"]), scales)).hold(weight.cpu()) else None
+    scales = torch.tensor(note["scales"], dtype=FLOATS[note["dtype"]]).view(-1, 1)
+    levels = Levels.even(layout, range(*note["integers"]), scales, dtype=weight.dtype)
+    return levels if levels.hold(weight.cpu()) else None
 
 
 def set_note(parameter: Tensor, note: Note | Levels | None) -> Note | None:
@@ -40,6 +50,14 @@ def set_note(parameter: Tensor, note: Note | Levels | None) -> Note | None:
     earlier = vars(parameter).pop(_NOTE, None)
     vars(parameter).update({} if note is None else {_NOTE: note})
     return earlier
+
+
+def copy_with_notes(model: Model) -> Model:
+    """A deep copy, whose parameters would otherwise lose their notes."""
+    copied = copy.deepcopy(model)
+    for source, parameter in zip(model.parameters(), copied.parameters(), strict=True):
+        set_note(parameter, vars(source).get(_NOTE))
+    return copied
 
 
 def levels_of(weight: Tensor, layout: Layout | None = None, note: Note | None = None) -> Levels | None:

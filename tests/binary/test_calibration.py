@@ -6,13 +6,14 @@ import sys
 
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
 import lightning_utils as lu
 from lightning_utils.binary import BinaryActivation, binary_summary, quantize
 from lightning_utils.cli import main
-from tests.helpers import assert_identical, batches, loader, small_net, snapshot, trainer
+from tests.helpers import Stranger, assert_identical, batches, loader, small_net, snapshot, trainer
 from tests.methods import Clipped
 
 
@@ -111,3 +112,28 @@ def test_from_the_shell(monkeypatch, capsys):
     ):
         with pytest.raises(ValueError, match=message):
             main(["quantize", "m.60.pt", *words])
+
+
+@pytest.mark.parametrize("owner", ["data", "model"])
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "on_after_batch_transfer"])
+def test_batches_go_through_lightnings_hooks(owner, hook):
+    def scale(self, batch, dataloader_idx):
+        return [9 * batch[0] - 4, batch[1]]
+
+    data = type(
+        "Data",
+        (LightningDataModule,),
+        {"train_dataloader": lambda _: loader(), **({hook: scale} if owner == "data" else {})},
+    )()
+    model = type("Model", (Stranger,), {hook: scale} if owner == "model" else {})()
+    expected = quantize(Stranger(model.net), [scale(None, x, 0) for x in batches()], activations=8, verbose=False)
+    assert_identical(snapshot(quantize(model, data, activations=8, verbose=False)), snapshot(expected))
+
+
+@pytest.mark.parametrize("sizes", [[31, 1], [1] * 32, [1, 31]])
+def test_batches_of_a_few_images_do_not_distort_the_statistics(sizes):
+    net, x = small_net().insert(8, nn.BatchNorm1d(8)), batches(1, size=32)[0][0]
+    whole, parts = (quantize(net, each, weights=8, verbose=False) for each in ([x], x.split(sizes)))
+    assert_identical(snapshot(parts), snapshot(whole))
+    uneven = quantize(net, x.split([20, 12]), weights=8, verbose=False)
+    torch.testing.assert_close(uneven[3].running_mean, whole[3].running_mean)

@@ -129,7 +129,7 @@ def powers_of_two(weight):
     return weight.sign() * weight.abs().log2().round().clamp(-14, -3).exp2() * 0.7
 
 
-@pytest.mark.parametrize(("rule", "bits"), [(unsigned, 4), (dorefa, 3), (powers_of_two, 5)])
+@pytest.mark.parametrize(("rule", "bits"), [(unsigned, 4), (dorefa, 3), (powers_of_two, 4)])
 def test_a_strangers_levels_are_packed_and_counted(rule, bits):
     class Own(nn.Conv2d):
         def forward(self, x):
@@ -217,3 +217,12 @@ def test_a_trace_keeps_the_inputs_and_a_script_does_not_drop_them():
     assert_identical(torch.jit.trace(small, x)(other), small(other))
     with pytest.raises(Exception, match="InputFirst|__name__|__qualname__|source"):
         torch.jit.script(small)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_cast_keeps_the_levels(dtype):
+    small, loaded = calibrated(weights=8).to(dtype), small_net().to(dtype)
+    assert save_packed(small, "m").bits == {"2.weight": 8, "7.weight": 8}
+    load_packed(loaded, "m")
+    assert_identical(snapshot(loaded), snapshot(small))
+    assert_identical(calibrated(loaded, weights=8)[2].weight, small[2].weight)

@@ -17,6 +17,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import lightning_utils as lu
 from lightning_utils import BinarizeWeights, Quantize, TemplateCheckpoint, binary
@@ -577,3 +578,59 @@ def test_a_saved_config_holds_any_rule(rule, monkeypatch):
     first, second = (torch.load(path)["state_dict"] for path in Path().glob("**/*.ckpt"))
     assert_identical(first, second)
     assert "net.features.4.input_quantizer.is_own" in first
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_nothing(reentrant):
+    class Recomputed(Tied):
+        def forward(self, x):
+            return checkpoint(lambda x: self.decoded(self.net[1:9](x)), self.net[0](x), use_reentrant=reentrant)
+
+    plain, recomputed = Tied(), Recomputed()
+    recomputed.load_state_dict(plain.state_dict())
+    for model in (plain, recomputed):
+        model.net[3] = nn.Identity()  # BatchNorm would count each batch twice
+        trainer(Quantize(weights=2, activations=4), precision="64-true").fit(model, loader())
+    torch.testing.assert_close(snapshot(recomputed), snapshot(plain))
+
+
+def test_the_trainer_that_averaged_scores_its_quantized_inputs():
+    model, run = fit(Quantize(weights=4, activations=4), WeightAveraging(), TemplateCheckpoint("%.pt"))
+    logged, validated = run.callback_metrics["val_loss"].item(), snapshot(model)
+    for ckpt_path in (None, "last"):
+        assert run.validate(model, loader(), ckpt_path=ckpt_path, verbose=False)[0]["val_loss"] == logged
+        assert_identical(snapshot(model), validated)
+
+
+@pytest.mark.parametrize("options", [{"activations": 4, "start": 0.7}, {"weights": 4}, None])
+def test_an_averaged_run_from_a_network_with_inputs_resumes_into_a_plain_one(options):
+    def run(model, folder, ckpt_path=None):
+        callbacks = [
+            WeightAveraging(),
+            TemplateCheckpoint(f"{folder}/%.pt"),
+            *([Quantize(**options)] if options else []),
+        ]
+        return snapshot(fit(*callbacks, model=model, ckpt_path=ckpt_path, max_epochs=2)[0])
+
+    unbroken = run(binary.quantize(Stranger(), batches(), activations=8, verbose=False).train(), "whole")
+    assert_identical(run(Stranger(), "resumed", "whole/5.pt"), unbroken)
+
+
+def test_a_layer_with_two_names_resumes():
+    def run(folder, ckpt_path=None):
+        model = Stranger()
+        model.features = model.net[:3]
+        saver = TemplateCheckpoint(f"{folder}/%.pt")
+        return snapshot(fit(Quantize(activations=4), saver, model=model, ckpt_path=ckpt_path, max_epochs=2)[0])
+
+    assert_identical(run("whole"), run("resumed", "whole/5.pt"))
+
+
+def test_a_step_that_switches_the_mode_of_its_layers_still_calibrates():
+    class Switching(Stranger):
+        def training_step(self, batch, batch_idx):
+            loss = super(Switching, self.eval()).training_step(batch, batch_idx)
+            self.train()
+            return loss
+
+    assert bits_of(fit(Quantize(activations=4), model=Switching())[0])["net.7"] == (32, 4)

@@ -1,6 +1,7 @@
 """What every quantizer gets: the built-in ones, a user's function and a user's class, for weights and inputs."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -213,14 +214,17 @@ def test_every_way_of_scoring_gives_what_was_validated(method, averaging):
     assert run.validate(model, images(), verbose=False)[0]["val_loss"] == last
     assert val_loss(model) == val_loss(model, same) == val_loss(model, callback()) == last
     run.save_checkpoint("after.pt")
-    save_packed(model, "last.safetensors")
-    main(["export", "3.pt", "first.safetensors"])
+    is_own = method.name == "own inputs"
+    with pytest.raises(ValueError, match="input of 'net.2'.*integer_levels") if is_own else nullcontext():
+        save_packed(model, "last.safetensors")
+    if not is_own:
+        main(["export", "3.pt", "first.safetensors"])
 
     for path, packed, score in (("3.pt", "first", first), ("6.pt", "last", last), ("after.pt", "last", last)):
         assert val_loss(classifier(), callback(), ckpt_path=path) == score
-        if method.name == "own inputs":
+        if is_own:
             with pytest.raises(ValueError, match="input of 'net.2'.*class of the user's.*ckpt_path"):
-                load_packed(classifier(), f"{packed}.safetensors")
+                load_weights(classifier(), path)
             continue
         assert val_loss(classifier(), ckpt_path=path) == val_loss(load_model(path, net=network())) == score
         loaded, unpacked = ImageClassifier.load_from_checkpoint(path, net=network()), classifier()

@@ -63,3 +63,12 @@ def test_real_weights_have_no_levels(dtype):
             assert find_levels(weight.to(dtype), Layout()) is None, (inputs, filters)
     for value in (0.0, 1.0, torch.nan, torch.inf):
         assert find_levels(torch.full((8, 40), value, dtype=dtype)) is None
+
+
+@pytest.mark.parametrize("shape", [(64, 576), (8, 72), (256, 64)])
+@pytest.mark.parametrize("share", [0.5, 0.8, 0.95])
+def test_pruned_weights_are_real_unless_they_are_quantized_too(shape, share):
+    weight = torch.randn(shape)
+    weight *= weight.abs() > weight.abs().quantile(share)
+    assert find_levels(weight, Layout()) is None
+    assert find_levels((weight * 2).round().clamp(-7, 7) * 0.3).bits <= 4

@@ -24,7 +24,8 @@ class QuantizedInput(Part):
         super().__init__(name, layer, template, moment)
         self.shape: list[int] | None = None  # of the values that calibrated it
         self.fixed = input_of(layer)  # while there is one, it takes the quantizer's place
-        self.step_mode = layer.training  # an attack calls the layer in another, and calibrates nothing
+        self.step_mode = layer.training  # an attack calls the layer in another, with other statistics
+        self._in_another_mode: Tensor | None = None
         self.on_calibration: Callable[[], None] = lambda: None
         self._is_ours = type(template) is IntegerActivation or type(self._rule()) is BinaryActivation
 
@@ -37,8 +38,11 @@ class QuantizedInput(Part):
 
     def __call__(self, x: Tensor) -> Tensor:
         moment, training = self.moment, self.layer.training
-        if self.shape is None and moment.in_step and moment.started and training == self.step_mode:
-            torch.compiler.disable(self.calibrate)(x)
+        if self.shape is None and moment.in_step and moment.started:
+            if training == self.step_mode:
+                torch.compiler.disable(self.calibrate)(x)
+            elif training or torch.is_grad_enabled():
+                self._in_another_mode = x.detach()
         if self.fixed is not None:
             return self.fixed(x)
         if self.shape is None:
@@ -50,6 +54,13 @@ class QuantizedInput(Part):
             self.quantizer.to(self.device)
         return self.call(x, training)
 
+    def calibrate_late(self) -> None:
+        """If the step itself has switched the layer's mode for all its calls, the last of those must do."""
+        x, self._in_another_mode = self._in_another_mode, None
+        if x is not None and self.shape is None:
+            self.calibrate(x)
+
+    @torch.no_grad()
     def calibrate(self, x: Tensor) -> None:
         if not x.isfinite().all():
             raise UsageError(f"The input of {self.name!r} is not finite, so no step fits it. Check the data and rate.")
@@ -59,7 +70,7 @@ class QuantizedInput(Part):
         if isinstance(fixed := self.as_fixed(), SignInput) and not fixed.shift.ndim:
             refuse_constant_signs(f"The input of {self.name!r}", x)
         elif isinstance(fixed, IntegerInput) and not self._is_ours:
-            with torch.no_grad(), same_random_numbers_afterwards(self.device):
+            with same_random_numbers_afterwards(self.device):
                 differs = (self.call(x, training=False) - fixed(x)).abs() > fixed.step / 4
             if differs.float().mean() > 0.01:
                 raise UsageError(

@@ -6,7 +6,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.training.distributed import placed_like
@@ -17,6 +19,8 @@ from lightning_utils.binary.training.record import Record
 from lightning_utils.binary.training.weight import QuantizedWeight
 from lightning_utils.scheme import inputs
 from lightning_utils.scheme.layout import weight_name, weight_of
+
+_PASSES = ModuleTracker()
 
 
 class PatchedLayer:
@@ -111,6 +115,11 @@ def refuse_lost_writes(weight: QuantizedWeight) -> None:
         )
 
 
+def _is_recomputing() -> bool:
+    """Whether activation checkpointing runs a part of a forward pass again."""
+    return not torch.compiler.is_compiling() and torch.is_grad_enabled() and _PASSES.is_bw
+
+
 @cache
 def _reading_quantized(kind: type, name: str) -> type:
     """The class, but with a weight that is the quantized one for whoever reads it in a forward pass."""
@@ -120,7 +129,7 @@ def _reading_quantized(kind: type, name: str) -> type:
             return module.__dict__[name]
         layer = module._patched
         is_quantized = layer.moment.in_forward or (layer.weight is not None and layer.weight.stand_in is not None)
-        return layer.present_weight() if is_quantized else module._parameters[name]
+        return layer.present_weight() if is_quantized or _is_recomputing() else module._parameters[name]
 
     def write(module: nn.Module, value: Tensor) -> None:
         module.__dict__[name] = value

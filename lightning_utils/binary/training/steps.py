@@ -76,6 +76,7 @@ class Steps:
 
     def synchronize(self) -> None:
         self._must_synchronize = False
+        self._calibrate_late()
         if not distributed.is_distributed():
             return
         if self.moment.started and self._unshared:
@@ -84,6 +85,10 @@ class Steps:
             if input not in self._unshared and type(input.quantizer) is not IntegerActivation:
                 distributed.copy_from_first_rank(input.quantizer.buffers(), input.device)
         distributed.average_gradients(self.layers.quantizer_parameters())
+
+    def _calibrate_late(self) -> None:
+        for input in self.layers.inputs:
+            input.calibrate_late()
 
     def _share_calibration(self) -> None:
         """All ranks take that of the first to have called the layer. They need not all call the same ones."""
@@ -117,6 +122,7 @@ class Steps:
             self.first_step.after_step(stepped)
             self.is_checked = True
         self._forget(stepped)
+        self._calibrate_late()
         self._not_stepped = [other for other in self._not_stepped if other is not optimizer]
         self.moment.in_step &= bool(self._not_stepped)
         return True

@@ -89,9 +89,12 @@ def prepare_to_load(training: QuantizedTraining, checkpoint: dict[str, Any], is_
     ):
         # These go on from the record. The module keeps the buffers that it has, which an average has copied too.
         present = inputs.entries_in(tensors_of(training.model))
+        modules = dict(training.model.named_modules(remove_duplicate=False))
+        learned = {modules.get(name) for name in record.inputs}
+        names = {name for name, module in modules.items() if module in learned}  # a layer may have several
         for key in checkpoint.keys() & {"state_dict", UNAVERAGED}:
-            checkpoint[key] = inputs.without_inputs(checkpoint[key], record.inputs)
-            for name in present.keys() & record.inputs.keys():
+            checkpoint[key] = inputs.without_inputs(checkpoint[key], names)
+            for name in present.keys() & names:
                 checkpoint[key].update(inputs.keyed(name, present[name]))
     # WeightAveraging would load its latent, unaveraged weights over the validated ones.
     if KEY in checkpoint and not is_fit and UNAVERAGED in checkpoint:

@@ -71,7 +71,7 @@ def check_evaluation(training: QuantizedTraining, layers: Layers) -> None:
     if learned and not (record and record.quantizers):
         warn(
             f"The quantizer {learned[0]} has its starting parameters, not those that were trained with these latent "
-            "weights. To score what was validated, pass `ckpt_path`."
+            "weights. To score what was validated, pass a full checkpoint of their run as `ckpt_path`."
         )
 
 

@@ -18,6 +18,7 @@ from lightning_utils.callbacks.module_hook import ModuleHook
 from lightning_utils.callbacks.quantize import files, notices
 from lightning_utils.callbacks.quantize.averaging import QuantizerAverage
 from lightning_utils.callbacks.quantize.monitors import forget_scores, without_early_stopping
+from lightning_utils.runs.averages import give_averages_the_inputs
 
 
 class Stage:
@@ -104,6 +105,7 @@ class Stage:
         """Bake if this stage has trained, take everything off the module, and return the newest record."""
         training = self.training
         with self._hooks, ExitStack() as cleanup:
+            cleanup.callback(give_averages_the_inputs, self.trainer, self.module)
             cleanup.callback(training.detach)
             if not self.must_bake or (interrupted and training._undo()):
                 return training.record
@@ -196,6 +198,7 @@ class Stage:
         if record is not None:
             training._count, self.average.saved = record.steps, record.averaging
         files.prepare_to_load(training, checkpoint, self.is_fit, self.keep_real)
+        give_averages_the_inputs(self.trainer, self.module)
         if was_attached and self.is_fit and not training.optimizers:
             self.attach_for_tuner()
         elif was_attached:
