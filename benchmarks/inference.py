@@ -1,13 +1,15 @@
-"""The sizes of packed files, and popcount inference against float32 and int8, on the same threads.
+"""`accelerate` against float32 and int8 on the same threads, and the sizes and speeds of exported files.
 
-python benchmarks/inference.py [--threads 2] [--batches 16] [--only ResNet]
+python benchmarks/inference.py [--threads 2] [--batches 16] [--only ResNet "1 / 4"] [--against 84f5f78] [--files]
 
-To hold both us and torch to AVX2, set LIGHTNING_UTILS_KERNEL=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2.
+To hold us and torch to AVX2, set LIGHTNING_UTILS_KERNEL=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2.
+ONNX Runtime has no such setting.
 """
 
 import argparse
 import copy
 import ctypes
+import importlib
 import logging
 import re
 import sys
@@ -17,18 +19,27 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import torch
-from common import describe_machine, race
+import torchvision
+from common import describe_machine, package_at, race
 from onnxruntime import quantization
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_utils.binary import BinaryActivation, accelerate, binarized, export_onnx, save_packed
-from lightning_utils.binary.inference.kernels import machine
-from lightning_utils.binary.inference.kernels.kernel import kernel_for
-from lightning_utils.models import PreActResNet, XNORNet
+from lightning_utils.binary import (
+    BinaryActivation,
+    TernaryQuantizer,
+    accelerate,
+    binarized,
+    export_onnx,
+    quantize,
+    save_packed,
+)
+from lightning_utils.binary.inference import jit, target
+from lightning_utils.models import CompactNet, PreActResNet, XNORNet
 
 
 def in_onnxruntime(path: Path, x: Tensor) -> Callable[[], object]:
@@ -98,34 +109,65 @@ def ordinary(model: nn.Module) -> nn.Module:
     return twin
 
 
-WORK = {  # the model, and the shape of an image
-    "3x3, 256 channels": (lambda: nn.Conv2d(256, 256, 3, padding=1, bias=False), (256, 16, 16)),
-    "3x3, 512 channels": (lambda: nn.Conv2d(512, 512, 3, padding=1, bias=False), (512, 8, 8)),
-    "XNORNet": (XNORNet, (3, 32, 32)),
-    "ResNet-18": (lambda: resnet((64, 128, 256, 512), 4), (3, 32, 32)),
-    "ResNet-20": (lambda: resnet((16, 32, 64), 6), (3, 32, 32)),
+def convolution(channels: int) -> nn.Module:
+    """One 3x3 layer."""
+    return nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1, bias=False))
+
+
+BITS = {
+    "1 / 4": (1, 4),
+    "2 / 4": (2, 4),
+    "ternary / 4": (TernaryQuantizer(), 4),
+    "1 / 8": (1, 8),
+    "4 / 4": (4, 4),
+    "8 / 8": (8, 8),
 }
+WORK: list[tuple[str, Callable[[], nn.Module], tuple[int, int, int], list[str]]] = [
+    ("3x3, 128 channels", partial(convolution, 128), (128, 16, 16), ["1 / 4"]),
+    ("3x3, 256 channels", partial(convolution, 256), (256, 16, 16), [*BITS, "1 / 1"]),
+    ("3x3, 512 channels", partial(convolution, 512), (512, 8, 8), ["1 / 4", "1 / 1"]),
+    ("CompactNet", CompactNet, (3, 32, 32), ["1 / 4", "4 / 4"]),
+    ("ResNet-18 at 224", torchvision.models.resnet18, (3, 224, 224), ["1 / 4"]),
+    ("MobileNetV2 at 224", torchvision.models.mobilenet_v2, (3, 224, 224), ["4 / 4"]),
+    ("XNORNet", XNORNet, (3, 32, 32), ["1 / 1"]),
+    ("ResNet-18 at 32", partial(resnet, (64, 128, 256, 512), 4), (3, 32, 32), ["1 / 1"]),
+    ("ResNet-20", partial(resnet, (16, 32, 64), 6), (3, 32, 32), ["1 / 1"]),
+]
 
 
-def compare(title: str, batches: list[int], scratch: Path) -> None:
-    """Time one model. Ours packs its input in every call."""
-    make, shape = WORK[title]
-    model, is_a_layer = make().eval(), shape[0] > 3
+def low_bit(model: nn.Module, bits: str, images: Tensor) -> nn.Module:
+    """A network's first and last layer stay real. `CompactNet`'s first is its fixed one."""
+    options: Any = {"layers": "*"} if images.shape[1] > 3 else {"binary_first": isinstance(model, CompactNet)}
+    if bits in BITS:
+        return quantize(model, [images[:4]], weights=BITS[bits][0], activations=BITS[bits][1], verbose=False, **options)
+    with binarized(model, **options):
+        return copy.deepcopy(model)
+
+
+def compare(
+    title: str, model: nn.Module, shape: tuple[int, ...], bits: str, options: argparse.Namespace, scratch: Path
+) -> None:
+    """Time one model, from floats to floats."""
     for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm2d):
+        if isinstance(norm, nn.BatchNorm2d) and norm.affine:
             nn.init.normal_(norm.bias, std=0.3)
-    with binarized(model, layers="*" if is_a_layer else None):
-        images = torch.rand(max(batches), *shape).to(memory_format=torch.channels_last)
-        images = images.round_().mul_(2).sub_(1) if is_a_layer else images
-        kernel_for.cache_clear()
-        start, fast = time.perf_counter(), accelerate(model, images[:1], verbose=False)
-        print(f"{title}: accelerate, with compiling and the first call, takes {time.perf_counter() - start:.2f} s")
-        floats = ordinary(model)
-    for batch in batches:
+    images = torch.rand(max(*options.batches, 4), *shape).to(memory_format=torch.channels_last)
+    if shape[0] > 3 and bits == "1 / 1":
+        images.round_().mul_(2).sub_(1)
+    small, floats = low_bit(model, bits, images), ordinary(model)
+    jit.compiled_kernel.cache_clear()
+    start, models = time.perf_counter(), {"float32": floats, "ours": accelerate(small, images[:1], verbose=False)}
+    print(f"{title}, {bits}: accelerate, with compiling and the first call, takes {time.perf_counter() - start:.2f} s")
+    if options.against and bits == "1 / 1":
+        models[options.against] = importlib.import_module("earlier.binary").accelerate(small, images[:1], verbose=False)
+    if options.files:
+        export_onnx(small, images[:1], scratch / "ours.onnx")
+    for batch in options.batches:
         x = images[:batch]
-        work = {"float32": partial(floats, x), "ours": partial(fast, x), "int8": int8(floats, x, scratch)}
+        work = {**{name: partial(each, x) for name, each in models.items()}, "int8": int8(floats, x, scratch)}
+        work.update({"our ONNX": in_onnxruntime(scratch / "ours.onnx", x)} if options.files else {})
         with torch.inference_mode():
-            seconds = race(work, rounds=9, repeat=16 // batch + 1)
+            seconds = race(work, rounds=options.rounds, repeat=16 // batch if shape[1] < 100 else 1)
             memory = [f"{peak_megabytes(work[name]):.0f}" for name in ("float32", "ours") if sys.platform == "linux"]
         cells = [
             f"{name} {1e3 * taken:7.2f} ms ({seconds['float32'] / taken:4.1f}x)" for name, taken in seconds.items()
@@ -134,8 +176,8 @@ def compare(title: str, batches: list[int], scratch: Path) -> None:
 
 
 def compare_files(scratch: Path) -> None:
-    """The sizes of a binary PreActResNet-18 in each format, and its speed in ONNX Runtime."""
-    x = torch.rand(16, 3, 32, 32)
+    """The sizes of a binary PreActResNet-18 in each format."""
+    x = torch.rand(2, 3, 32, 32)
     with binarized(PreActResNet(18).eval()) as net:
         torch.save(net.state_dict(), scratch / "float.pt")
         save_packed(net, scratch / "packed.pt")
@@ -144,31 +186,35 @@ def compare_files(scratch: Path) -> None:
     for title, suffix in (("packed file", "pt"), ("ONNX", "onnx")):
         whole, packed = ((scratch / f"{name}.{suffix}").stat().st_size for name in ("float", "packed"))
         print(f"{title}: {whole:,} bytes in float, {packed:,} packed, {whole / packed:.1f}x smaller")
-    seconds = race({name: in_onnxruntime(scratch / f"{name}.onnx", x) for name in ("float", "packed")}, rounds=9)
-    print(f"ONNX Runtime {onnxruntime.__version__}: packed takes {seconds['packed'] / seconds['float']:.2f}x the time")
 
 
 def main() -> None:
     """Print sizes, then times."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
-    parser.add_argument("--only", default="", help="a part of a row's title, or `files`")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", default=[], help="texts that a row's title must all have")
+    parser.add_argument("--against", help="a git revision, whose engine then runs the fully binary rows too")
+    parser.add_argument("--files", action="store_true", help="also export each model, and run that in ONNX Runtime")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     describe_machine()
-    print(f"kernel: {machine.chosen().name}; torch's: {torch.backends.cpu.get_cpu_capability()}")
+    print(f"kernel: {target.chosen().name}; torch's: {torch.backends.cpu.get_cpu_capability()}")
+    print(f"ONNX Runtime {onnxruntime.__version__}")
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     onnxruntime.set_default_logger_severity(3)
     torch.manual_seed(0)
+    if options.against:
+        package_at(options.against)
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        if options.only in "files":
-            compare_files(scratch)
-        for title in WORK:
-            if options.only in title:
-                compare(title, options.batches, scratch)
+        if options.files:
+            compare_files(Path(folder))
+        for title, make, shape, widths in WORK:
+            for bits in widths:
+                if all(text in f"{title}, {bits}" for text in options.only):
+                    compare(title, make().eval(), shape, bits, options, Path(folder))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import schedulefree
@@ -42,11 +43,12 @@ def test_version_1_files_still_open():
     assert_identical(resumed.net[2].weight.sign(), expected["net.2.weight"].sign())
 
 
-def test_models_that_0_1_pickled_still_open():
-    """One was pickled during training, with real weights and a `forward` that binarizes them."""
+def test_a_model_that_0_1_pickled_still_opens(monkeypatch):
+    """It was pickled during training, with real weights and a `forward` that binarizes them."""
+    accelerated = SimpleNamespace(PopcountLayer=nn.Identity)  # the file holds such a model too, which is no format
+    monkeypatch.setitem(sys.modules, "lightning_utils.binary.popcount", accelerated)
     stored = torch.load(STORED / "pickled-0.1.pt", weights_only=False)
-    for model in (stored["training"], stored["accelerated"]):
-        torch.testing.assert_close(model.eval()(stored["input"]), stored["output"])
+    torch.testing.assert_close(stored["training"].eval()(stored["input"]), stored["output"])
     trainer(lu.TemplateCheckpoint("%.pt")).fit(stored["training"].train(), loader(batches(shape=(2, 4))))
     assert not is_binary(stored["training"].net[4].weight)
 

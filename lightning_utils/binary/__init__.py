@@ -13,7 +13,7 @@ from lightning_utils.binary.helpers import (
     quantized_weights,
 )
 from lightning_utils.binary.inference.accelerate import accelerate
-from lightning_utils.binary.inference.onnx import export_onnx
+from lightning_utils.binary.inference.onnx.export import export_onnx
 from lightning_utils.binary.packing import load_packed, save_packed
 from lightning_utils.binary.quantizers import (
     BitNetQuantizer,

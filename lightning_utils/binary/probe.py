@@ -1,23 +1,11 @@
-"""Watch a model run once, to learn what reaches its layers."""
+"""Run a model once, to learn what it does."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from lightning_utils.scheme.layout import is_weighted
-
-
-@dataclass
-class Usage:
-    """How one module was used."""
-
-    calls: int = 0
-    binary_input: bool = True  # every input held only -1 and 1
 
 
 def as_arguments(example_input: Any) -> tuple[Any, ...]:
@@ -25,10 +13,9 @@ def as_arguments(example_input: Any) -> tuple[Any, ...]:
     return example_input if isinstance(example_input, tuple) else (example_input,)
 
 
-def run(model: nn.Module, example_input: Any) -> Any:
-    """Call `model` without gradients on a tensor, or on a tuple of arguments."""
-    with torch.no_grad():
-        return model(*as_arguments(example_input))
+def copies(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Arguments that a call may change."""
+    return tuple(x.detach().clone() if isinstance(x, Tensor) else x for x in arguments)
 
 
 def is_signs(x: Tensor) -> bool:
@@ -48,17 +35,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def probe(model: nn.Module, example_input: Any) -> tuple[dict[nn.Module, Usage], Any]:
-    """Run `model` in eval mode and return each module's usage, with the output. The model is unchanged."""
-    usage: dict[nn.Module, Usage] = defaultdict(Usage)
-
-    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        use, x = usage[module], next(iter([*args, *kwargs.values()]), None)
-        use.calls += 1
-        if is_weighted(module) and isinstance(x, Tensor):
-            use.binary_input &= is_signs(x)
-
-    with in_eval_mode(model), ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
-        return usage, run(model, example_input)
+def probe(model: nn.Module, example_input: Any) -> Any:
+    """Call `model` in eval mode and without gradients, on a tensor or a tuple of arguments. It is unchanged."""
+    with in_eval_mode(model), torch.no_grad():
+        return model(*as_arguments(example_input))

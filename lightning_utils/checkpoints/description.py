@@ -31,6 +31,7 @@ class Preparation:
         statistics: The mean and std of that, if they are known.
         dims: The channels, height and width of an image before any transform. A file of 0.1 has none.
         decoding: `cache_size`, `exif`, `background` and `bits`, as `Facts` has them.
+        resampling: The filter with which an image of another size is resized to cover `dims`. Its centre is kept.
         normalization: The `statistics`, if it is the loader that applies them and not `test_transforms`.
         sizing: The `resize`, its `mode` and the central `crop`, if `augment` gave training another size than `dims`.
         eval_crops: The number of views.
@@ -43,6 +44,7 @@ class Preparation:
     statistics: list[list[float]] | None = None
     dims: list[int] | None = None
     decoding: dict[str, Any] = field(default_factory=dict)
+    resampling: str = "Pillow's BILINEAR, which antialiases"
     normalization: list[list[float]] | None = None
     sizing: dict[str, Any] | None = None
     eval_crops: int = 1

@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import json
+import re
 import zipfile
 import zlib
 from typing import IO, Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from lightning_utils._common.errors import UsageError
 from lightning_utils._common.files import AnyPath, local_path, open_file
 
-_ZIP, _PICKLE = b"PK", b"\x80"
+_ZIP, _PICKLE, _ONNX = b"PK", b"\x80", b"\x08[\x01-\x1f][\x12:][^\x00]"
 # The attribute that marks a zip member as a folder. If damage sets it, torch leaves that tensor uninitialized.
 _IS_FOLDER = 0x10
 _TRUST = "Save `model.state_dict()` instead or, if you trust the file, set `weights_only` to false"
@@ -51,13 +52,24 @@ def is_safetensors(path: AnyPath) -> bool:
         return file.read(9)[5:] == b"\0\0\0{"
 
 
+def _refuse_onnx(start: bytes, path: AnyPath) -> None:
+    if re.match(_ONNX, start):
+        raise UsageError(f"{path} is an ONNX file, which holds no state dict. Score it with `lightning-utils compare`.")
+
+
+def is_onnx(path: AnyPath) -> bool:
+    """Whether the file begins as that format does: with its version, and then the name of what has written it."""
+    with open_file(path) as file:
+        return bool(re.match(_ONNX, file.read(8)))
+
+
 def read_safetensors(path: AnyPath) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata."""
     from safetensors import SafetensorError
     from safetensors.torch import load
 
     with open_seekable(path) as file:
-        content = file.read()
+        _refuse_onnx(content := file.read(), path)
     try:
         tensors = load(content)
     except SafetensorError as error:
@@ -85,7 +97,8 @@ def read_checkpoint(path: AnyPath, weights_only: bool = True) -> Any:
     known = torch.serialization.get_safe_globals()
     allowed = [entry for entry in _harmless_globals() if entry not in known]
     with open_seekable(path) as file, torch.serialization.safe_globals(allowed):
-        start = file.read(2)
+        _refuse_onnx(first := file.read(8), path)
+        start = first[:2]
         if not (is_intact_archive(file) if start == _ZIP else start.startswith(_PICKLE)):
             raise UsageError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.")
         if start == _ZIP and any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist()):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jsonargparse import ArgumentError
 
+from lightning_utils.cli.compare import compare
 from lightning_utils.cli.config import bounded_configs
 from lightning_utils.cli.errors import SHOW_TRACEBACK, is_a_fault_in_training, summary, summary_of_parsing
 from lightning_utils.cli.export import export
@@ -31,7 +32,8 @@ def main(args: Sequence[str] | None = None) -> None:
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"lightning\.")
         try:
             with parsing(list(sys.argv[1:] if args is None else args)) as request:
-                {"export": export, "quantize": write_quantized}.get(request.subcommand, run.run)(request)
+                others = {"compare": compare, "export": export, "quantize": write_quantized}
+                others.get(request.subcommand, run.run)(request)
         except ArgumentError as error:
             print(summary_of_parsing(error), file=sys.stderr)
             raise SystemExit(2) from None

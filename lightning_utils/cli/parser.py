@@ -30,6 +30,7 @@ _SUBCOMMANDS = {
     "predict": "Write the class of each test image, or of new images.",
     "quantize": "Calibrate a trained network at 1 to 8 bits, and write it as a packed file.",
     "export": "Write a checkpoint as a packed file or as ONNX.",
+    "compare": "Score files on the test split, in PyTorch, in our engine and in ONNX Runtime, and time them.",
 }
 QUANTIZING = ("weights", "activations", "layers", "exclude", "binary_first", "binary_last", "max_batches")
 _NOT_OPTIONS = {"model", "datamodule", "dataloaders", "train_dataloaders", "val_dataloaders"}
@@ -174,6 +175,8 @@ def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
     if subcommand == "export":
         parser.add_argument("checkpoint", help="A checkpoint of a low-bit run, a packed file or a state dict.")
         parser.add_argument("file", help="What to write: NAME.onnx, or else a packed file for `load_model`.")
+    if subcommand == "compare":
+        parser.add_argument("files", nargs="+", help="Checkpoints, packed files or ONNX files.")
     if subcommand == "quantize":
         parser.add_argument("checkpoint", help="The trained network: a checkpoint, a state dict or a packed file.")
         parser.add_argument("file", help="The packed file to write, for `load_model`.")
@@ -198,7 +201,7 @@ def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
     if subcommand == "predict":
         parser.add_argument("--images", nargs="+", type=str, help="Classify these files or folders instead.")
     parser.add_method_arguments(
-        Trainer, "predict" if subcommand in ("export", "quantize") else subcommand, skip={*_NOT_OPTIONS}
+        Trainer, "predict" if subcommand in ("export", "quantize", "compare") else subcommand, skip={*_NOT_OPTIONS}
     )
 
 

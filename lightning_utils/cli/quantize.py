@@ -1,7 +1,5 @@
 """`quantize`: from a trained network's file and its training images to a packed file, with no training."""
 
-from functools import partial
-
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
@@ -12,8 +10,8 @@ from lightning_utils.classifier import ImageClassifier
 from lightning_utils.cli import weights
 from lightning_utils.cli.adoption import adopt
 from lightning_utils.cli.export import check_may_write, print_sizes
-from lightning_utils.cli.model import build, build_model, check_model_suits_data
-from lightning_utils.cli.parser import QUANTIZING, Request, options_of
+from lightning_utils.cli.model import build
+from lightning_utils.cli.parser import QUANTIZING, Request
 from lightning_utils.data import ImageDataModule
 from lightning_utils.runs.describe import check_normalization
 
@@ -34,11 +32,7 @@ def write_quantized(request: Request) -> None:
         seed_everything(None if options.seed_everything is True else options.seed_everything, verbose=False)
     if isinstance(data := build(request, "data", options.data), ImageDataModule):
         data._follow(source.description, is_new_run=False)
-    if "objective" in options_of(options.model):
-        options_of(options.model).objective = None  # only training needs it, and its teacher may be large or gone
-    statistics = partial(weights.statistics_for, options.model, data, source, request, True)
-    check_model_suits_data(model := build_model(request, options.model, data, statistics), data)
-    weights.load_into(model, source, to_train=False)
+    model = weights.model_in(request, options, source, data)
     if isinstance(model, ImageClassifier) and isinstance(data, ImageDataModule):
         if model._preparation is None:
             model._preparation = data._description().data

@@ -1,6 +1,7 @@
 """The file that `--weights` or `--ckpt_path` names: what it says of the model, and loading it."""
 
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from lightning_utils.checkpoints.path import state_file
 from lightning_utils.checkpoints.state import NORMALIZATION, load_state
 from lightning_utils.checkpoints.trained_on import marks_of
 from lightning_utils.classifier import ImageClassifier
-from lightning_utils.cli.model import Statistics
+from lightning_utils.cli.model import Statistics, build_model, check_model_suits_data
 from lightning_utils.cli.parser import Request, options_of
 from lightning_utils.data import ImageDataModule
 
@@ -89,6 +90,16 @@ def statistics_for(
             "so another `--model.mean` and `--model.std` would make it another network. Leave them out."
         )
     return stored
+
+
+def model_in(request: Request, options: Namespace, file: WeightsFile, data: Any) -> LightningModule:
+    """The model with the file's weights, for use without training."""
+    if "objective" in options_of(options.model):
+        options_of(options.model).objective = None  # only training needs it, and its teacher may be large or gone
+    model = build_model(request, options.model, data, partial(statistics_for, options.model, data, file, request, True))
+    check_model_suits_data(model, data)
+    load_into(model, file, to_train=False)
+    return model
 
 
 def load_into(model: LightningModule, file: WeightsFile, *, to_train: bool) -> None:

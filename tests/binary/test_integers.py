@@ -203,8 +203,7 @@ def test_other_ways_to_run_a_model_keep_its_inputs(bits):
     small, x = calibrated(weights=bits, activations=bits), batches()[0][0]
     binary.export_onnx(small, x, "m.onnx")
     torch.save(small, "pickled.pt")
-    with pytest.warns(UserWarning, match="no faster"):
-        fast = binary.accelerate(small, x, verbose=False)
+    fast = binary.accelerate(small, x, verbose=False)
     results = [fast(x), copy.deepcopy(small)(x), torch.load("pickled.pt", weights_only=False)(x)]
     results.append(torch.from_numpy(onnxruntime.InferenceSession("m.onnx").run(None, {"images": x.numpy()})[0]))
     torch.testing.assert_close(results, [small(x)] * 4)

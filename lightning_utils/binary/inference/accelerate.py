@@ -1,35 +1,34 @@
-"""Make a copy of a model whose fully binary layers run on packed bits."""
+"""Make a copy of a model whose low-bit layers run on integers."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.fx.proxy import TraceError
+from torch import Tensor, nn
 
-from lightning_utils._common.errors import warn
+from lightning_utils._common.errors import WrongStateError, warn
 from lightning_utils._common.requirements import import_extra
-from lightning_utils.binary.inference.fused import FusedForward
-from lightning_utils.binary.inference.layers import PopcountLayer
-from lightning_utils.binary.inference.passes import PASSES
-from lightning_utils.binary.inference.program import Program
-from lightning_utils.binary.inference.step import Step
-from lightning_utils.binary.inference.tracing import leaves, trace
-from lightning_utils.binary.probe import Usage, as_arguments, probe
-from lightning_utils.scheme.detection import find_levels
-from lightning_utils.scheme.layout import Layout, is_weighted, weight_of, weighted_layers
+from lightning_utils.binary.helpers import as_validated
+from lightning_utils.binary.inference.network import leaves
+from lightning_utils.binary.probe import as_arguments, copies
+from lightning_utils.scheme.layout import is_weighted, weighted_layers
+from lightning_utils.scheme.notes import copy_with_notes
+
+if TYPE_CHECKING:
+    from lightning_utils.binary.inference.forward import Traced
+
+Calls = dict[nn.Module, tuple[Any, ...]]
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, verbose: bool = True) -> nn.Module:
-    """Return a copy of `model` for inference on the CPU, with its fully binary layers on packed bits.
+    """Return a copy of `model` for inference on the CPU, with its low-bit layers on integers.
 
-    A convolution or a Linear layer qualifies if its weights are binary and its inputs are signs. It is fused with what
-    surrounds it: scales, BatchNorm, shortcuts, clamps, PReLU, pooling and the next sign. Where a part of the model
-    cannot be traced, its layers are swapped one by one. This needs the `fast` extra.
+    A convolution or a Linear layer qualifies if its weights have 1 to 8 bits, and its inputs are signs or have been
+    quantized by `Quantize` or `quantize`. It is fused with what surrounds it, and most networks then run with nothing
+    left to torch. Where a model cannot be traced, its parts are taken one by one. This needs the `fast` extra.
 
     Args:
         model: Any float32 model. It is not changed.
@@ -37,8 +36,8 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
         verbose: Print the report.
 
     Returns:
-        The copy. Its `popcount_report` maps each layer's name to "popcount" or to why it stays in float, and the name
-        of each part that could not be traced to the reason.
+        The copy. Its `popcount_report` maps each layer's name to "popcount", to "integers: " and its bits, or to
+        "float: " and the reason. It also names each part that could not be traced, or that leaves work to torch.
 
     >>> import torch
     >>> from lightning_utils.binary import binarized
@@ -51,67 +50,57 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
     torch.Size([64, 10])
     """
     import_extra("llvmlite", "fast")
-    fast = copy.deepcopy(model).cpu().eval().requires_grad_(False)
-    example = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in as_arguments(example_input))
-    usage, expected = probe(fast, _copies(example))
-    reasons = {name: _why_float(layer, usage[layer]) for name, layer in weighted_layers(fast).items()}
-    report = {name: f"float: {reason}" if reason else "popcount" for name, reason in reasons.items()}
+    from lightning_utils.binary.inference.forward import FusedForward
 
-    swapped = {fast.get_submodule(name) for name, reason in reasons.items() if reason is None}
-    forwards = [] if fast in swapped else list(_fuse(fast, {fast: example}, report))
-    fast = _with_popcount_layers(fast, swapped)
-    for forward in forwards:
-        vars(forward.module)["forward"] = forward
+    with as_validated(model):
+        fast = copy_with_notes(model).cpu().eval().requires_grad_(False)
+    example = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in as_arguments(example_input))
+    expected = fast(*copies(example))
+    report = {name: f"float: {_why_not(layer)}" for name, layer in weighted_layers(fast).items()}
+    traces = dict(_traced(fast, {fast: example}, report))
+
+    # Each low-bit layer can run by itself too, for a call that its owner's network does not cover.
+    low_bit = [layer for name, layer in weighted_layers(fast).items() if is_low_bit(report[name])]
+    forwards = {part: FusedForward(part, vars(part).get("forward")) for part in [*low_bit, *traces]}
+    for part, forward in forwards.items():
+        vars(part)["forward"] = forward
     vars(fast)["popcount_report"] = report
+    fast.register_state_dict_pre_hook(_refuse_state_dict)
+    for part, traced in traces.items():
+        forwards[part].adopt(traced)
     if verbose:
         width = max(map(len, report), default=0)
         print("\n".join(f"{name or 'model':<{width}}  {outcome}" for name, outcome in report.items()))
-    if "popcount" in report.values():
-        _warn_if_different(fast(*_copies(example)), expected)  # this first call also compiles the kernels
-    else:
+    if not traces:
         warn(
-            "No layer has both binary weights and binary inputs, so the copy is no faster. "
-            "Binary weights alone make a model smaller, not faster."
+            "No layer has both low-bit weights and low-bit inputs, so the copy is no faster. Low-bit weights alone "
+            "make a model smaller, not faster: give it such inputs with `quantize(model, batches, activations=4)`."
         )
+        return fast
+    result = fast(*copies(example))  # this first call also compiles the kernels
+    if not any(outcome.startswith("integers") for outcome in report.values()):  # where some value is always at an edge
+        _warn_if_different(result, expected)
     return fast
 
 
-def _copies(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(x.clone() if isinstance(x, Tensor) else x for x in arguments)
+def _refuse_state_dict(*_: Any) -> None:
+    raise WrongStateError("An accelerated model has no state dict. Save the original, with `save_packed`.")
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+def is_low_bit(outcome: str) -> bool:
+    """Whether a line of the report is that of a layer on integers."""
+    return outcome.startswith(("popcount", "integers"))
 
 
-def _why_float(layer: nn.Module, usage: Usage) -> str | None:
-    """Why a layer cannot be swapped. In a graph, one with a `forward` of its own may turn out binary all the same."""
-    weight = weight_of(layer)
+def _why_not(layer: nn.Module) -> str:
+    """What holds of a layer that no pass has met."""
     if not isinstance(layer, nn.Conv2d | nn.Linear):
         return f"there is no kernel for {type(layer).__name__}"
-    if not usage.calls:
-        return "it was not called on the example"
-    if (levels := find_levels(weight, Layout())) is None or not levels.is_signs:
-        return "its weights are not binary"
-    if not usage.binary_input:
-        return "its inputs are not all -1 or 1"
-    if getattr(layer, "groups", 1) != 1:
-        return "there is no kernel for grouped convolutions"
-    if weight.dtype != torch.float32:
-        return f"it is {weight.dtype}, not float32"
-    is_stock = type(layer).forward in (nn.Conv2d.forward, nn.Linear.forward)
-    return None if is_stock and not _has_hooks(layer) else "it has hooks, or a forward of its own"
-
-
-def _with_popcount_layers(model: nn.Module, layers: set[nn.Module]) -> nn.Module:
-    replacements = {layer: PopcountLayer(layer).eval() for layer in layers}  # type: ignore[arg-type]
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if name and module in replacements:
-            model.set_submodule(name, replacements[module])
-    return replacements.get(model, model)
-
-
-Calls = dict[nn.Module, tuple[Any, ...]]
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        return "it has hooks"
+    if layer.weight.dtype != torch.float32:
+        return f"it is {layer.weight.dtype}, not float32"
+    return "it was not called on the example"
 
 
 def _calls_within(module: nn.Module, example: tuple[Any, ...]) -> Calls:
@@ -121,7 +110,7 @@ def _calls_within(module: nn.Module, example: tuple[Any, ...]) -> Calls:
 
     def before(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not (running or kwargs):
-            calls.setdefault(part, _copies(args))
+            calls.setdefault(part, copies(args))
         if running or not kwargs:
             running.append(part)
 
@@ -133,44 +122,31 @@ def _calls_within(module: nn.Module, example: tuple[Any, ...]) -> Calls:
         for part in list(module.modules())[1:]:
             hooks.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(part.register_forward_hook(after))
-        module(*_copies(example))
+        module(*copies(example))
     return calls
 
 
-def _fuse(model: nn.Module, calls: Calls, report: dict[str, str]) -> Iterator[FusedForward]:
-    """Fuse each of these parts of `model` whole or, where that fails, the parts within it."""
+def _traced(model: nn.Module, calls: Calls, report: dict[str, str]) -> Iterator[tuple[nn.Module, "Traced"]]:
+    """Trace each of these parts of `model` whole or, where that fails, the parts within it."""
+    from lightning_utils.binary.inference.forward import Traced
+
     names = {module: name for name, module in model.named_modules()}
     for part, example in calls.items():
         if not any(weight.ndim > 1 for weight in part.parameters()):
             continue
         try:
-            graph = _checked_graph(part, example)
+            traced = Traced.of(part, example)
         except Exception as error:  # the model's code can fail on a proxy in any way
-            yield from _fuse(model, _calls_within(part, example), report)
-            if not is_weighted(part):
-                report[names[part]] = f"not fused as a whole: {str(error).partition(chr(10))[0]}"
+            yield from _traced(model, _calls_within(part, example), report)
+            reason = str(error).partition("\n")[0]
+            report[names[part]] = f"float: {reason}" if is_weighted(part) else f"not fused as a whole: {reason}"
             continue
-        for apply in PASSES:
-            apply(graph)
-        if binary := [
-            node.meta["module"] for node in graph.nodes if isinstance(node.target, Step) and node.target.is_binary
-        ]:
-            report.update({f"{names[part]}.{name}".strip("."): "popcount" for name in binary})
-            yield FusedForward(part, graph, example)
-
-
-def _checked_graph(module: nn.Module, example: tuple[Any, ...]) -> fx.Graph:
-    if any(map(_has_hooks, module.modules())):
-        raise TraceError("it has hooks")
-    if not all(isinstance(x, Tensor | int | float | str | None) for x in example):
-        raise TraceError("it takes other arguments than tensors, numbers and text")
-    expected, graph = module(*_copies(example)), trace(module, example)
-    result = Program(graph)(*(x for x in example if isinstance(x, Tensor)))
-    try:
-        torch.testing.assert_close(result, expected, equal_nan=True)
-    except (AssertionError, TypeError):
-        raise TraceError("its graph gives another result, as if it kept a state or drew random numbers") from None
-    return graph
+        layers = {f"{names[part]}.{name}".strip("."): outcome for name, outcome in traced.report.items()}
+        report.update({name: outcome for name, outcome in layers.items() if name in report or is_low_bit(outcome)})
+        if any(map(is_low_bit, layers.values())):
+            if left := traced.network.left_to_torch:
+                report.setdefault(names[part], f"left to torch: {', '.join(dict.fromkeys(left))}")
+            yield part, traced
 
 
 def _warn_if_different(result: Any, expected: Any) -> None:

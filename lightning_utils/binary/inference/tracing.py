@@ -4,8 +4,8 @@ Each proxy carries its value on the example. So weights, also those that a `forw
 decision by a shape becomes a check; and an operation in place becomes one on a copy, which leaves the passes free to
 move nodes.
 
-A tensor's node has its `shape` and `dtype` in `meta`. That of a layer or a padding also has the name of its `module`,
-and of its input the share of `zeros` and whether it `takes_signs`.
+A tensor's node has its `shape` and `dtype` in `meta`, and one that follows from shapes alone has its `size`. That of a
+layer or a padding also has the name of its `module`, and whether its input `has_zeros` and `takes_signs`.
 """
 
 import operator
@@ -20,11 +20,19 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import GraphAppendingTracer, TraceError
 
+from lightning_utils.binary.inference.network import leaves, mapped
 from lightning_utils.binary.inference.ops import OtherInputError
 from lightning_utils.binary.probe import is_signs
+from lightning_utils.scheme.inputs import IntegerInput
+from lightning_utils.scheme.rounding import rounded
 
 _FIXED_ATTRIBUTES = {"dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda", "is_nested", "is_sparse"}
-_TIED_TO_MEMORY = {"as_strided", "stride", "data_ptr", "numpy", "untyped_storage", "storage_offset", "is_contiguous"}
+_TIED_TO_MEMORY = {
+    *("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "stride", "storage_offset", "dim_order"),
+    *("data_ptr", "numpy", "storage", "untyped_storage", "is_contiguous", "resize_", "resize_as_"),
+}
+_IDLE = {"to", "float", "cpu", "type", "type_as"}  # if they return their input once, they do at any size
+_MAY_NOT_COPY = {"to", "contiguous", "reshape", "reshape_as", "flatten", "ravel"}  # as the layout has it
 _WATCHED = (torch.conv2d, nn.functional.linear, nn.functional.pad)
 
 
@@ -50,8 +58,8 @@ class OnACopy:
 
 
 def shape_of(x: Any) -> torch.Size:
-    """The one way in which a graph asks for a size."""
-    return torch.Size(x.shape)
+    """The one way in which a graph asks for a size. While it is lowered, a shape stands for each tensor."""
+    return torch.Size(x if isinstance(x, tuple) else x.shape)
 
 
 def expect(condition: Any, outcome: bool) -> None:
@@ -71,24 +79,14 @@ def name_of(node: fx.Node) -> str:
     return name.strip("_") if module == "_operator" or module.partition(".")[0] in ("torch", "") else ""
 
 
-def mapped(function: Callable, value: Any) -> Any:
-    """`value`, with `function` applied to all that its tuples, lists, dicts and slices hold."""
-    if type(value) is tuple or isinstance(value, list):
-        return (list if isinstance(value, list) else tuple)(mapped(function, each) for each in value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(mapped(function, each) for each in value))
-    if type(value) in (dict, fx.immutable_collections.immutable_dict):
-        return {key: mapped(function, each) for key, each in value.items()}
-    if type(value) is slice:
-        return slice(*mapped(function, (value.start, value.stop, value.step)))
-    return function(value)
+def rounded_input(x: Tensor, step: float, low: int, high: int) -> Tensor:
+    """What a layer's `IntegerInput` does, as one node."""
+    return rounded(x, torch.tensor(step, dtype=x.dtype), low, high)
 
 
-def leaves(value: Any) -> list[Any]:
-    """All that `mapped` would visit."""
-    found: list[Any] = []
-    mapped(found.append, value)
-    return found
+def _refuse_if_tied_to_memory(name: str) -> None:
+    if name in _TIED_TO_MEMORY:
+        raise TraceError(f"it calls `{name}`, which depends on the layout in memory")
 
 
 class _Value(fx.Proxy):
@@ -96,12 +94,12 @@ class _Value(fx.Proxy):
 
     tracer: "_Tracer"
     example: Any
+    memories: set[object]  # that it shares, or would in another layout
     is_stale = False  # another name for its memory has changed it
 
     def __getattr__(self, name: str) -> Any:
         tracer, attribute = self.tracer, getattr(self.example, name)
-        if name in _TIED_TO_MEMORY:
-            raise TraceError(f"it calls `{name}`, which depends on the layout in memory")
+        _refuse_if_tied_to_memory(name)
         if name in _FIXED_ATTRIBUTES:
             return attribute
         if name in ("shape", "size"):
@@ -130,6 +128,7 @@ class _Value(fx.Proxy):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer = next(each.tracer for each in leaves((args, kwargs)) if isinstance(each, cls))
+        _refuse_if_tied_to_memory(function.__name__)
         is_method = torch.overrides.is_tensor_method_or_property(function)
         return tracer.record(Method(function.__name__) if is_method else function, *args, **(kwargs or {}))
 
@@ -150,6 +149,7 @@ class _Tracer(GraphAppendingTracer):
         self.owners = {weight.data_ptr(): name.rpartition(".")[0] for name, weight in module.named_parameters()}
         self.has_squeezed, self.modules = False, [""]
         self._alive: weakref.WeakValueDictionary[int, _Value] = weakref.WeakValueDictionary()
+        self._memories: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
     def value(self, node: fx.Node, example: Any) -> _Value:
         value = _Value(node, self)
@@ -170,8 +170,9 @@ class _Tracer(GraphAppendingTracer):
         first = args[0] if args and isinstance(args[0], _Value) else None
         if changed and (first is None or not any(tensor is first.example for tensor in changed)):
             raise TraceError("it writes into a buffer, or with `out=`")
-        if not changed and first is not None and result is first.example and isinstance(result, Tensor):
-            return first  # as dropout does in eval mode
+        name = function.name if isinstance(function, Method) else getattr(function, "__name__", "")
+        if not changed and first is not None and result is first.example and (name in _IDLE or "dropout" in name):
+            return first
         args, kwargs = mapped(self.node_of, (args, kwargs))
         node = self.graph.create_node(
             "call_function", OnACopy(function) if changed else function, args, kwargs, "value"
@@ -180,49 +181,57 @@ class _Tracer(GraphAppendingTracer):
         if function in _WATCHED and tensors:
             owners = (self.owners.get(tensor.data_ptr()) for tensor in tensors)
             node.meta["module"] = next((name for name in owners if name is not None), self.modules[-1])
-            node.meta.update(zeros=(tensors[0].abs() < 0.5).float().mean().item(), takes_signs=is_signs(tensors[0]))
-        return self._after_a_change(first, node) if changed and first is not None else self.value(node, result)
+            node.meta.update(has_zeros=bool((tensors[0].abs() < 0.5).any()), takes_signs=is_signs(tensors[0]))
+        if function is shape_of or (
+            not isinstance(result, Tensor) and all("size" in x.meta for x in node.all_input_nodes)
+        ):
+            node.meta["size"] = result
+        if changed and first is not None:
+            return self._after_a_change(first, node)
+        value = self.value(node, result)
+        if first is not None and (name in _MAY_NOT_COPY or value.memories & first.memories):
+            value.memories |= first.memories
+        return value
 
     def _after_a_change(self, value: _Value, node: fx.Node) -> _Value:
-        memory = value.example.untyped_storage().data_ptr()
+        memories = value.memories
         for other in list(self._alive.values()):
-            if other is not value and isinstance(other.example, Tensor):
-                other.is_stale |= other.example.untyped_storage().data_ptr() == memory
+            other.is_stale |= other is not value and bool(other.memories & memories)
         self.rebind(value, node, value.example)
+        value.memories = memories
         return value
 
     def rebind(self, value: _Value, node: fx.Node, example: Any) -> None:
         """From now on `value` stands for `node`, under all names that the model's code has for it."""
         value.node, value.example = node, example
+        tensors = [x for x in leaves(example) if isinstance(x, Tensor)]
+        value.memories = {self._memories.setdefault(x.untyped_storage(), object()) for x in tensors}
         if isinstance(example, Tensor):
             node.meta.update(shape=tuple(example.shape), dtype=example.dtype)
 
     @staticmethod
     def node_of(value: Any) -> Any:
         if not isinstance(value, _Value):
-            return value.detach() if isinstance(value, Tensor) else value
+            return value
         if value.is_stale:
             raise TraceError("it changes a tensor in place through a view of it")
         return value.node
 
     def to_bool(self, value: Any) -> bool:
-        sources, seen = [value.node], set()
-        while sources:
-            if "shape" in (node := sources.pop()).meta:
-                raise TraceError("it branches on the values of a tensor")
-            seen.add(node)
-            sources += [] if node.target is shape_of else [x for x in node.all_input_nodes if x not in seen]
+        if "size" not in value.node.meta:
+            raise TraceError("it branches on the values of a tensor")
         self.record(expect, value, outcome := bool(value.example))
         return outcome
 
     def iter(self, value: Any) -> Iterator[Any]:
         if not isinstance(value.example, torch.Size):
-            self.record(expect, self.record(len, value) == len(value.example), True)
+            length = value.shape[0] if isinstance(value.example, Tensor) else self.record(len, value)
+            self.record(expect, length == len(value.example), True)
         return (value[index] for index in range(len(value.example)))
 
 
 def trace(module: nn.Module, example: Sequence[Any]) -> fx.Graph:
-    """The graph of `module`, with a placeholder for each tensor among its arguments.
+    """The graph of `module`, with a placeholder for each tensor among its arguments. Nobody else may use it meanwhile.
 
     Raises:
         Exception: Whatever the model's code raises when it meets a proxy, or a `TraceError` with a reason.
@@ -234,6 +243,10 @@ def trace(module: nn.Module, example: Sequence[Any]) -> fx.Graph:
         for name, inner in module.named_modules():
             hooks.enter_context(inner.register_forward_pre_hook(lambda *_, name=name: tracer.modules.append(name)))
             hooks.enter_context(inner.register_forward_hook(lambda *_: tracer.modules.__delitem__(-1)))
+            if isinstance(inner, IntegerInput):
+                options = float(inner.step), round(float(inner.low)), round(float(inner.high))
+                vars(inner)["forward"] = lambda x, options=options: tracer.record(rounded_input, x, *options)
+                hooks.callback(vars(inner).pop, "forward")
         output = module(*arguments)
     if any(x.is_stale or x.node.op != "placeholder" for x in arguments if isinstance(x, _Value)):
         raise TraceError("it changes its input in place")

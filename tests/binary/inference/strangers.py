@@ -5,6 +5,15 @@ from torch import nn
 from torch.nn import functional
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 class SignFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

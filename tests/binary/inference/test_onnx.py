@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -14,12 +15,12 @@ from lightning.pytorch import Callback
 from torch import nn
 
 import lightning_utils as lu
-from lightning_utils.binary import BinaryActivation, TernaryQuantizer, accelerate, binarized, export_onnx
+from lightning_utils.binary import BinaryActivation, TernaryQuantizer, accelerate, binarized, export_onnx, quantize
 from lightning_utils.models import ConvNet, PreActResNet
-from tests.binary.inference.strangers import ReAct, ResNet, with_statistics
+from tests.binary.inference.strangers import Function, ReAct, ResNet, with_statistics
 from tests.binary.test_packing import two_levels
 from tests.data import formats
-from tests.helpers import ROOT, assert_identical, snapshot, trainer
+from tests.helpers import ROOT, Stranger, assert_identical, snapshot, trainer
 from tests.test_cli import QUIET, run
 
 ALONE = """
@@ -32,6 +33,16 @@ assert not {"torch", "lightning_utils"} & sys.modules.keys()
 
 def scores(images, path="m.onnx"):
     return torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"images": images.numpy()})[0])
+
+
+def in_opencv(images):
+    (net := cv2.dnn.readNetFromONNX("m.onnx")).setInput(images.numpy())
+    return torch.from_numpy(net.forward())
+
+
+def packed_bytes():
+    stored = onnx.load("m.onnx").graph.initializer
+    return sum(x.dims[0] for x in stored if x.data_type == x.UINT8 and len(x.dims) == 1 and x.dims[0] > 64)
 
 
 def metadata():
@@ -47,6 +58,7 @@ def test_a_resnet_is_25_times_smaller_and_needs_neither_torch_nor_us():
     np.save("images.npy", images.numpy())
     subprocess.run([sys.executable, "-c", ALONE], check=True, timeout=240)
     torch.testing.assert_close(torch.from_numpy(np.load("scores.npy")), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(in_opencv(images), expected, rtol=1e-4, atol=1e-4)
     onnx.checker.check_model(file := onnx.load("m.onnx"), full_check=True)
     assert {node.domain for node in file.graph.node} == {""}
     assert 25 * Path("m.onnx").stat().st_size < sum(weight.nbytes for weight in model.parameters() if weight.ndim > 1)
@@ -55,7 +67,10 @@ def test_a_resnet_is_25_times_smaller_and_needs_neither_torch_nor_us():
     assert str(ROOT).encode() not in Path("m.onnx").read_bytes()
 
 
-@pytest.mark.parametrize(("quantizer", "bits"), [(TernaryQuantizer(), 2), (two_levels, 1)])
+@pytest.mark.parametrize(
+    ("quantizer", "bits"),
+    [(TernaryQuantizer(), 2), (two_levels, 1), (lambda w: (w / (step := w.abs().max() / 15)).round() * step, 5)],
+)
 def test_other_levels_and_layers(quantizer, bits):
     layers = nn.Conv2d(3, 37, 3), nn.BatchNorm2d(37), nn.ConvTranspose2d(37, 9, 3), nn.Flatten(2), nn.Linear(121, 255)
     net = with_statistics(nn.Sequential(*layers, nn.Flatten(), nn.Linear(9 * 255, 99)))
@@ -63,15 +78,49 @@ def test_other_levels_and_layers(quantizer, bits):
     with binarized(net, layers="*", quantizer=quantizer):
         export_onnx(net, images, "m.onnx")
         torch.testing.assert_close(scores(images), net(images), rtol=1e-4, atol=1e-5)
-    stored = sum(np.prod(x.dims) for x in onnx.load("m.onnx").graph.initializer if x.data_type == x.UINT8)
-    assert stored == bits * sum(-(-weight.numel() // 8) for weight in net.parameters() if weight.ndim > 1)
+    assert 0 <= packed_bytes() - bits * sum(weight.numel() for weight in net.parameters() if weight.ndim > 1) / 8 < 12
 
 
-def test_the_sign_of_zero_is_one():
-    net, x = nn.Sequential(BinaryActivation(), nn.Linear(20, 20)), torch.randint(-1, 2, (4, 20)).float()
+@pytest.mark.parametrize(("weights", "activations"), [(1, 4), (3, 2), (4, 4), (8, 8)])
+def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, activations):
+    """Five layers take integers. The third ends in a curve, the fourth is real, and the last ends the network."""
+
+    def block(*after):
+        return nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), *after
+
+    body = *block(nn.ReLU()), *block(nn.ReLU6(), nn.MaxPool2d(2)), *block(nn.GELU()), *block(nn.ReLU()), *block()
+    net, x = with_statistics(nn.Sequential(nn.Conv2d(3, 32, 1), *body, nn.Flatten())), torch.rand(64, 3, 4, 4)
+    bits = {"0": None, "11": None, "*": weights}
+    small = quantize(net, [x], weights=bits, activations={"0": None, "*": activations}, binary_last=True, verbose=False)
+    export_onnx(small, x, "m.onnx")
+    onnx.checker.check_model(onnx.load("m.onnx"), full_check=True)
+    assert packed_bytes() == weights * 4 * 32 * 32 * 9 // 8
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "as run.onnx"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession("m.onnx", options)
+    assert [node.op_type for node in onnx.load("as run.onnx").graph.node].count("QLinearConv") == 2
+    for result in (scores(x), in_opencv(x)):
+        errors = (result - small(x)).abs().amax(1)
+        assert (errors < 1e-4).float().mean() > (0.9 if activations < 8 else 0.3)
+        assert errors.max() < 40 / 2**activations
+
+
+class Switched(nn.Sequential):
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.register_buffer("is_ready", torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x) * (int(self.is_ready + 1) if self.is_ready else -1)
+
+
+@pytest.mark.parametrize("sign", [BinaryActivation(), Function(lambda x: torch.sign(x + 1e-9))], ids=["ours", "nudged"])
+def test_the_sign_of_zero_is_one_and_a_branch_on_a_buffer_is_taken(sign):
+    net, x = Switched(sign, nn.Linear(20, 20)), torch.randint(-1, 2, (4, 20)).float()
     with binarized(net, layers="*"):
         export_onnx(net, x, "m.onnx")
-        torch.testing.assert_close(scores(x), net[1](torch.where(x < 0, -1.0, 1.0)))
+        torch.testing.assert_close(scores(x), 2 * net[1](torch.where(x < 0, -1.0, 1.0)))
 
 
 def test_a_strangers_network_that_binarizes_itself():
@@ -93,6 +142,34 @@ def test_during_training_the_validated_weights_and_the_datas_names_are_written()
     trainer(lu.BinarizeWeights(), Export(), max_steps=1).fit(model, lu.DigitsDataModule(classes=[3, 5, 8]))
     torch.testing.assert_close(scores(images), model.eval()(images).detach(), rtol=1e-4, atol=1e-5)
     assert metadata()["class_names"] == ["3", "5", "8"]
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_the_file_takes_plain_pixels_where_the_loader_normalized(is_ours):
+    net, data = ConvNet(in_channels=1, width=8), lu.DigitsDataModule(normalize=True)
+    model = lu.ImageClassifier(net, 10) if is_ours else Stranger(net)
+    trainer(lu.BinarizeWeights(), max_steps=1).fit(model, data)
+    normalized, pixels = (next(iter(each.test_dataloader()))[0] for each in (data, lu.DigitsDataModule()))
+    export_onnx(model, normalized, "m.onnx")
+    torch.testing.assert_close(scores(pixels), model.eval()(normalized).detach(), rtol=1e-4, atol=1e-4)
+    assert not metadata()["description"]["data"]["is_normalized"]
+    assert "BILINEAR" in metadata()["preparation"]["resampling"]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x if x.shape[0] < 9 else -x, "depends on it"),
+        (lambda x: x if x.shape[0] % 2 else -x, "depends on it"),
+        (lambda x: x * (2 if x.shape[0] == 1 else 1), "batch size"),
+        (lambda x: x if x.sum() > 0 else -x, "branches on the values"),
+        (lambda x: x.as_strided(x.shape, (20, 1)), "as_strided.*layout"),
+    ],
+)
+def test_code_that_no_file_can_follow_is_refused(function, message):
+    with pytest.raises(lu.UsageError, match=message):
+        export_onnx(nn.Sequential(nn.Linear(20, 20), Function(function)), torch.rand(2, 20), "m.onnx")
+    assert not list(Path().iterdir())
 
 
 def test_what_is_refused():
@@ -133,6 +210,9 @@ def test_from_the_shell(data, capsys):
     assert metadata()["class_names"] == ["3", "5", "8"]
     assert metadata()["preparation"]["dims"] == [1, 8, 8]
 
+    for load in (lu.load_model, lambda path: lu.binary.load_packed(ConvNet(), path)):
+        with pytest.raises(lu.UsageError, match="is an ONNX file.*compare"):
+            load("m.onnx")
     with pytest.raises(lu.UsageError, match="no use for .*data, model"):
         run(f"export {checkpoint} n.safetensors {config}")
     assert not list(Path().glob("n.*"))

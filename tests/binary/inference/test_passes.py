@@ -6,17 +6,11 @@ from torch import nn
 from torch.nn import functional
 
 from lightning_utils.binary.inference import ops, passes
-from lightning_utils.binary.inference.program import Program
-from lightning_utils.binary.inference.step import Step
+from lightning_utils.binary.inference.engine import compiled
+from lightning_utils.binary.inference.network import Step
 from lightning_utils.binary.inference.tracing import name_of, shape_of, trace
 from tests.binary.inference.helpers import assert_same_scores
-from tests.binary.inference.strangers import SIGNS, conv, with_statistics
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward = lambda x: function(x)
+from tests.binary.inference.strangers import SIGNS, Function, conv, with_statistics
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +26,7 @@ def after(apply, function, earlier=()):
     for each in (*earlier, apply):
         each(graph)
     graph.lint()
-    assert_same_scores(Program(graph)(x), function(x))
+    assert_same_scores(passes.as_network(graph)(x), function(x))
     return [node for node in graph.nodes if node.op == "call_function"]
 
 
@@ -63,32 +57,43 @@ def test_remove_unused_keeps_the_checks():
 
 
 @pytest.mark.parametrize("style", SIGNS)
-def test_find_binary_layers_knows_a_sign_by_what_it_does(style):
+def test_find_layers_knows_a_sign_by_what_it_does(style):
     (function, of_zero), layer = SIGNS[style], conv(8, 5)
-    nodes = after(passes.find_binary_layers, lambda x: layer(function(x * 2)))
+    nodes = after(passes.find_layers, lambda x: layer(function(x * 2)))
     assert of_kind(ops.Sign, nodes) == [ops.Sign(of_zero)]
-    assert [each.filters.are_signs for each in of_kind(ops.Conv, nodes)] == [True]
+    assert [each.integers for each in of_kind(ops.Conv, nodes)] == [range(-1, 2, 2)]
 
 
 @pytest.mark.parametrize(
     "function",
-    [torch.tanh, lambda x: 2 * sign(x), lambda x: (x > 0).float(), lambda x: x.relu().sign(), lambda x: x.round()],
+    [torch.tanh, lambda x: 2 * sign(x), lambda x: (x > 0).float(), lambda x: x.round()],
 )
-def test_find_binary_layers_leaves_other_inputs(function):
+def test_find_layers_leaves_other_inputs(function):
     layer = conv(8, 5)
-    assert not of_kind(ops.Conv, after(passes.find_binary_layers, lambda x: layer(function(x))))
+    assert not of_kind(ops.Sign, after(passes.find_layers, lambda x: layer(function(x))))
 
 
-@pytest.mark.parametrize("function", [lambda x: -sign(x), lambda x: sign(x.flip(2)), lambda x: sign(x - x.mean())])
-def test_find_binary_layers_takes_what_only_resembles_a_sign_as_it_is(function):
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: -sign(x),
+        lambda x: sign(x).roll(6, 2),
+        lambda x: sign(x)[:, :, :6],
+        lambda x: sign(x).flip(0).flip(0),
+        lambda x: torch.where((x > 77.01) & (x < 77.02), -1.0, sign(x)),
+        lambda x: torch.where(x.abs() > 5e4, 0.0, sign(x)),
+    ],
+)
+def test_find_layers_takes_what_only_resembles_a_sign_as_it_is(function):
     layer = conv(8, 5)
-    assert of_kind(ops.Conv, after(passes.find_binary_layers, lambda x: layer(function(x))))
+    assert of_kind(ops.Sign, after(passes.find_layers, lambda x: layer(function(x)))) == [ops.Sign(None)]
 
 
-def test_find_small_real_layers():
-    layers = nn.Sequential(nn.Conv2d(8, 32, 3), nn.Conv2d(32, 4, 3), nn.Conv2d(4, 4, 1, groups=2), nn.Conv2d(4, 3, 1))
-    found = of_kind(ops.Conv, after(passes.find_small_real_layers, layers))
-    assert [len(each.filters.values) for each in found] == [32, 3]
+def test_large_real_layers_are_left_to_torch_only_where_most_of_the_work_is_real():
+    real = nn.Sequential(nn.Conv2d(8, 32, 3, padding=1), nn.Conv2d(32, 4, 3, padding=1), nn.Conv2d(4, 6, 1, groups=2))
+    assert [len(each.weight) for each in of_kind(ops.Conv, after(passes.find_layers, real))] == [32, 6]
+    wide = conv(6, 300)
+    assert len(of_kind(ops.Conv, after(passes.find_layers, lambda x: wide(sign(real(x)))))) == 4
 
 
 GAINS = torch.linspace(-1, 2, 8).view(8, 1, 1)
@@ -109,10 +114,13 @@ GAINS = torch.linspace(-1, 2, 8).view(8, 1, 1)
         (with_statistics(nn.BatchNorm2d(8, eps=0.1)), ops.Affine),
         (nn.BatchNorm2d(8, affine=False).eval(), ops.Affine),
         (nn.BatchNorm2d(8, track_running_stats=False).eval(), None),
-        (lambda x: x + x.exp(), ops.Add),
-        (lambda x: x + x.mean((2, 3), keepdim=True), None),
+        (lambda x: x + x.exp(), ops.Combine),
+        (lambda x: x + x, ops.Combine),
+        (lambda x: x.exp()[..., :1, :1] * x, ops.Combine),
+        (lambda x: x * x.exp()[..., :1, :1].expand_as(x), ops.Combine),
+        (lambda x: x + x.mean(3, keepdim=True), None),
         (lambda x: x - x.exp(), None),
-        (lambda x: (x * x * x).relu_(), ops.Clamp),
+        (lambda x: (x**3).relu_(), ops.Clamp),
         (lambda x: functional.relu6(x.exp()), ops.Clamp),
         (nn.Hardtanh(-0.3, 0.5), ops.Clamp),
         (lambda x: x.clamp(max=0.2), ops.Clamp),
@@ -127,10 +135,27 @@ GAINS = torch.linspace(-1, 2, 8).view(8, 1, 1)
         (lambda x: x[..., ::2, ::3], ops.Pool),
         (lambda x: x[:, :, 1::2, ::2], None),
         (nn.MaxPool2d(2, dilation=2), None),
-        (nn.AvgPool2d(3, 1, 1), None),
-        (nn.AvgPool2d(4, ceil_mode=True), None),
+        (nn.AvgPool2d(3, 1, 1), ops.Pool),
+        (nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False), ops.Pool),
+        (nn.AvgPool2d(3, 2, 1, ceil_mode=True), ops.Pool),
+        (nn.AdaptiveAvgPool2d((4, 7)), ops.AdaptivePool),
+        (nn.AdaptiveMaxPool2d(1), ops.AdaptivePool),
+        (nn.AdaptiveAvgPool2d((None, 2)), None),
+        (lambda x: x.mean((-1, -2), keepdim=True), ops.AdaptivePool),
+        (lambda x: x.amax(dim=[2, 3], keepdim=True), ops.AdaptivePool),
+        (lambda x: x.mean((1, 2), keepdim=True), None),
+        (lambda x: functional.avg_pool2d(x, x.shape[3]), ops.AdaptivePool),
+        (lambda x: functional.max_pool2d(x, x.shape[3] // 2), ops.Pool),
+        (nn.Flatten(), ops.Flatten),
+        (lambda x: x.reshape(x.shape[0], -1, 1, 1), ops.Flatten),
+        (lambda x: x.reshape(4, -1), None),
+        (lambda x: torch.cat([x, x.exp(), x], -3), ops.Concat),
+        (lambda x: torch.cat([x, x], 2), None),
+        (nn.GELU("tanh"), ops.Curve),
+        (lambda x: functional.silu(x.exp(), inplace=True), ops.Curve),
+        (nn.AvgPool2d(4, ceil_mode=True), ops.Pool),
         (nn.AvgPool2d(2, divisor_override=1), None),
-        (lambda x: functional.pad(x, (0, 0, 0, 0, 1, 3)), ops.PadChannels),
+        (lambda x: functional.pad(x, (0, 0, 0, 0, 1, 3)), ops.Concat),
         (lambda x: functional.pad(x, (0, 0, 0, 0, 1, 3), value=1), None),
         (lambda x: functional.pad(x, (0, 1, 0, 0, 1, 3)), None),
     ],
@@ -138,7 +163,10 @@ GAINS = torch.linspace(-1, 2, 8).view(8, 1, 1)
 def test_recognize_operations(function, kind):
     found = of_kind(ops.Op, after(passes.recognize_operations, function))
     assert [type(op) for op in found] == ([kind] if kind else [])
-    assert len(of_kind(Step, after(passes.fuse_steps, function, [passes.recognize_operations]))) == len(found)
+    network, _ = passes.optimized(trace(Function(function), [torch.randn(2, 8, 6, 6)]))
+    assert_same_scores(
+        compiled(network)(x := torch.randn(3 - ("reshape" in network.left_to_torch), 8, 6, 6)), function(x)
+    )
 
 
 def test_move_shape_queries():
@@ -169,18 +197,5 @@ def test_fuse_steps_writes_only_bits_between_binary_layers():
         "Step(: Affine > Sign)",
         "Step(Conv > Affine > Pool > Affine: Sign)",
         "Step(Pool: floats)",
-        "Step(Conv > Affine > Add > Clamp: floats)",
+        "Step(Conv > Affine > Combine > Clamp: floats)",
     ]
-
-
-def test_reuse_shortcuts_spares_the_input_and_what_is_needed_later():
-    layers = [conv(8, 8) for _ in range(4)]
-
-    def function(x):
-        maps = [x]
-        for layer in layers:
-            maps.append(maps[-1] + layer(sign(maps[-1])))
-        return maps[2].flatten(), maps[4]
-
-    steps = of_kind(Step, after(passes.reuse_shortcuts, function, up_to(passes.reuse_shortcuts)))
-    assert [step.overwrites_shortcut for step in steps if step.conv] == [False, True, False, True]

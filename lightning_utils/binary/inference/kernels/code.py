@@ -20,6 +20,11 @@ def filled(kind: ir.VectorType, number: float) -> ir.Constant:
     return ir.Constant(kind, [number] * kind.count)
 
 
+def rounded_up(number: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is not below `number`."""
+    return -(-number // multiple) * multiple
+
+
 def _value(number: Value) -> Value:
     return I64(number) if isinstance(number, int) else number
 
@@ -31,7 +36,7 @@ class Code(ir.IRBuilder):
         """`base`, plus the product of each pair."""
         for index, stride in terms:
             base = self.add(_value(base), self.mul(_value(index), _value(stride)))
-        return base
+        return _value(base)
 
     def read(self, kind: ir.Type, address: Value, offset: int = 0) -> Value:
         return self.load(self.inttoptr(self.add(address, I64(offset)), kind.as_pointer()), align=1)
@@ -43,25 +48,13 @@ class Code(ir.IRBuilder):
     def write(self, value: Value, address: Value, offset: int = 0) -> None:
         self.store(value, self.inttoptr(self.add(address, I64(offset)), value.type.as_pointer()), align=1)
 
-    def copy(self, source: Value, target: Value, size: int) -> None:
-        """Copy `size` bytes, in pieces that one instruction moves."""
-        if size >= 64:
-            with self.loop(size // 64) as index:
-                self.write(self.read(vector(I8, 64), self.at(source, (index, 64))), self.at(target, (index, 64)))
-        done = size - size % 64
-        for piece in (32, 16, 8, 4, 2, 1):
-            if size & piece:
-                self.write(
-                    self.read(vector(I8, piece) if piece > 8 else ir.IntType(8 * piece), source, done), target, done
-                )
-                done += piece
-
     def intrinsic(self, name: str, result: ir.Type, *inputs: Value) -> Value:
         signature = ir.FunctionType(result, [value.type for value in inputs])
         return self.call(self.module.declare_intrinsic(f"llvm.{name}", fnty=signature), inputs)
 
-    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
-        return self.intrinsic(f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
+    def divided_up(self, a: Value, b: Value) -> Value:
+        """The quotient of two positive numbers, rounded up."""
+        return self.udiv(self.at(a, (b, 1), (-1, 1)), _value(b))
 
     def smaller(self, a: Value, b: Value) -> Value:
         return self.select(self.icmp_signed("<", _value(a), _value(b)), _value(a), _value(b))
@@ -70,10 +63,26 @@ class Code(ir.IRBuilder):
         """A vector of these `lanes` of both."""
         return self.shuffle_vector(first, second, ir.Constant(vector(I32, len(lanes)), list(lanes)))
 
+    def widened(self, values: Value, count: int) -> Value:
+        """A vector of `count` lanes, with zeros after these."""
+        lanes = values.type.count
+        if lanes == count:
+            return values
+        return self.pick(values, ir.Constant(values.type, None), [min(lane, lanes) for lane in range(count)])
+
     def spread(self, number: Value, count: int) -> Value:
         """A vector that holds `number` in each lane."""
         single = self.insert_element(ir.Constant(vector(number.type, 1), None), number, I32(0))
         return self.pick(single, single, [0] * count)
+
+    def chunks(self, total: int, size: int, carried: list[Value] | None = None) -> Iterator[tuple[Value, int]]:
+        """The start and the length of each chunk. The caller's block is written once for all whole ones."""
+        whole, rest = divmod(total, size)
+        if whole:
+            with self.loop(whole, carried) as index:
+                yield self.mul(index, I64(size)), size
+        if rest:
+            yield I64(whole * size), rest
 
     @contextmanager
     def loop(self, count: Value, carried: list[Value] | None = None) -> Iterator[Value]:

@@ -1,152 +1,199 @@
-"""One fused step as a function: for a chunk of pixels at a time, gather the patches, multiply, and finish the sums.
+"""One step as a function: for a band of rows at a time, prepare the input, multiply, and finish the sums.
 
-A chunk's sums stay in the cache, so no map is written before the step's last operation. The code depends on the
-channels and the kinds of operation, but on no image size and no weight: those come in tables.
+A band's sums stay in the cache, so no map is written before the step's last operation. The code depends on the
+channels and the kinds of operation, but on no size of an image and on no weight: those come in its record.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 from llvmlite import ir
 
-from lightning_utils.binary.inference.kernels.code import I8, I64, Code, Value
-from lightning_utils.binary.inference.kernels.finishing import Finishing, Recipe
-from lightning_utils.binary.inference.kernels.machine import Compiled, Machine
-from lightning_utils.binary.inference.kernels.products import Product, product_for, rounded_up
+from lightning_utils.binary.inference.kernels.code import F32, I32, I64, Code, Value, vector
+from lightning_utils.binary.inference.kernels.epilogue import Epilogue, Source
+from lightning_utils.binary.inference.kernels.products import Band, Product
+from lightning_utils.binary.inference.target import Target
 
-# What a call passes, each as an `int64`. The addresses of the shortcuts and then of the outputs follow.
-ARGUMENTS = (
-    "parts",  # into how many the work is cut
-    "total",  # output pixels of all images
-    "input",
-    "scratch",
-    "strays",  # a byte for each image, which is set if a sign was not -1 or 1
-    "pixels",  # output pixels of an image
-    "area",  # its input pixels
-    "sources",  # for each output pixel, place in its pooling window and tap: the input pixel, or -1 for padding
-    "borders",  # for each output pixel and place: its row of `baselines`
-    "baselines",  # for each pattern of padded taps: the sums if no bit differed. Padding is read as +1
-    "weights",
+# A record has an `int64` for each of these, and then five for each map: its slot, and as for `_Map`.
+FIELDS = (
+    "height",  # of the output
+    "width",
+    "band_images",  # more than one only where a band has all rows
+    "band_rows",
+    "row_windows",  # for each row of the output, three `int32` as from `Pooling.windows`
+    "column_windows",
     "constants",  # a row of channels for each constant of the operations
+    # The rest is for a convolution.
+    "columns",  # of its result that are needed
+    "stride",  # in rows
+    "span",
+    "prepared_width",
+    "source_rows",  # for each padded row, that of the input, or -1 for `blank`
+    "source_columns",
+    "blank",
+    "row_borders",  # for each row and column of its result, offsets into `baselines`, which add up
+    "column_borders",
+    "baselines",
+    "places",
+    "offsets",
+    "starts",
+    "weights",
+    "scratch_size",  # for each part. It starts with the prepared pixels
+    "sums_offset",
+    "extra_offset",
 )
-_CHUNK = 48  # patches, which share each block of weights while that is in the cache
-_SLACK = 64  # bytes beyond each part of the scratch, which a vector may run into
+# A map's address is an offset from that of its slot. The network's inputs and outputs have the slots after these.
+ABSOLUTE, WORKSPACE, SCRATCH, FLAGS, FIRST_TENSOR = range(5)
+SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 5)  # the record, the slots' addresses, images, part, parts
+
+
+class _Map(NamedTuple):
+    address: Value
+    image: Value  # the bytes from one to the next
+    row: Value
+    column: Value
+
+
+class _Range(NamedTuple):
+    start: Value
+    count: Value  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
-class Layer:
-    """What a kernel's code depends on of its convolution."""
-
-    inputs: int
-    taps: int
-    of_signs: bool
-
-    @property
-    def pixel_size(self) -> int:
-        """The bytes of an input pixel."""
-        return -(-self.inputs // 8) if self.of_signs else 4 * self.inputs
-
-
 class Kernel:
-    """The compiled code for a `recipe`, which starts from the sums of a `layer` or, without one, from a map."""
+    """An `epilogue`, which starts from the sums of a `product` or, without one, from a map of floats."""
 
-    def __init__(self, machine: Machine, layer: Layer | None, recipe: Recipe) -> None:
-        self.machine, self.layer, self.recipe = machine, layer, recipe
-        self.product: Product | None = None
-        self.chunk, self.scratch_size = _CHUNK, 0
-        if layer is not None:
-            product = product_for(machine, layer.taps * layer.pixel_size, recipe.channels, of_signs=layer.of_signs)
-            self.product, whole = product, product.rows // math.gcd(product.rows, recipe.window)
-            self.chunk = max(_CHUNK // recipe.window // whole, 1) * whole
-            sizes = product.patch_size, product.padded_outputs * product.sum_size, product.scratch_size
-            self._sizes = [rounded_up(self.chunk * recipe.window * size + _SLACK, 64) for size in sizes]
-            self.scratch_size = sum(self._sizes)
-        self.run = Compiled(self._module(), machine)
+    target: Target
+    product: Product | None
+    epilogue: Epilogue
 
-    def _module(self) -> ir.Module:
-        function = ir.Function(module := ir.Module(), ir.FunctionType(ir.VoidType(), [I64] * 3), "kernel")
+    def write(self, function: ir.Function) -> None:
+        """Give a function of `SIGNATURE` its body."""
         function.attributes.add("nounwind")
-        self._code = code = Code(function.append_basic_block())
-        first_part, end_part, arguments = function.args
-        values = [code.read(I64, arguments, 8 * i) for i in range(len(ARGUMENTS) + self.recipe.tensors)]
-        self._given: dict[str, Any] = dict(zip(ARGUMENTS, values, strict=False))
-        self._finishing = Finishing(code, self.machine, self.recipe, self._given, values[len(ARGUMENTS) :])
-        with code.loop(code.sub(end_part, first_part)) as index:
-            part, total = code.add(first_part, index), self._given["total"]
-            start, stop = (code.sdiv(code.mul(x, total), self._given["parts"]) for x in (part, code.add(part, I64(1))))
-            scratch = code.at(self._given["scratch"], (part, self.scratch_size))
-            if self.product is None:
-                self._from_a_map(start, code.sub(stop, start))
-            else:
-                with code.loop(code.sdiv(code.at(stop, (start, -1), (self.chunk - 1, 1)), I64(self.chunk))) as chunk:
-                    begin = code.at(start, (chunk, self.chunk))
-                    self._from_sums(self.product, begin, code.smaller(self.chunk, code.sub(stop, begin)), scratch)
-        code.ret_void()
-        del self._code, self._given, self._finishing
-        return module
+        _Writer(self, function).write()
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel, function: ir.Function) -> None:
+        self.kernel, self.code = kernel, Code(function.append_basic_block())
+        self.record, self.slots, self.images, self.part, self.parts = function.args
+
+    def _field(self, name: str) -> Value:
+        return self.code.read(I64, self.record, 8 * FIELDS.index(name))
+
+    def _entry(self, table: Value, index: Value, size: int = 1, place: int = 0) -> Value:
+        return self.code.read_index(self.code.at(table, (index, 4 * size)), 4 * place)
+
+    def _slot(self, slot: Value) -> Value:
+        return self.code.read(I64, self.code.at(self.slots, (slot, 8)))
+
+    def _map(self, number: int) -> _Map:
+        slot, offset, *strides = (
+            self.code.read(I64, self.record, 8 * (len(FIELDS) + 5 * number + i)) for i in range(5)
+        )
+        return _Map(self.code.add(self._slot(slot), offset), *strides)
 
     @contextmanager
-    def _each_pixel(self, begin: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """Loop over `count` output pixels: the number of the round, the image, and the pixel within it."""
-        code, pixels = self._code, self._given["pixels"]
-        position = [code.sdiv(begin, pixels), code.srem(begin, pixels)]
-        with code.loop(count, position) as index:
-            image, pixel = position
-            yield index, image, pixel
-            is_last = code.icmp_signed("==", following := code.add(pixel, I64(1)), pixels)
-            position[:] = code.add(image, code.zext(is_last, I64)), code.select(is_last, I64(0), following)
+    def _each(self, indices: _Range, carried: list[Value] | None = None) -> Iterator[Value]:
+        with self.code.loop(indices.count, carried) as index:
+            yield self.code.add(indices.start, index)
 
-    def _from_a_map(self, begin: Value, count: Value) -> None:
-        code, given, window = self._code, self._given, self.recipe.window
-        with self._each_pixel(begin, count) as (index, image, pixel):
+    def write(self) -> None:
+        """The bands are shared out evenly among the parts."""
+        code, height = self.code, self._field("height")
+        sizes = self._field("band_images"), self._field("band_rows")
+        in_an_image = code.divided_up(height, sizes[1])
+        bands = code.mul(code.divided_up(self.images, sizes[0]), in_an_image)
+        first, end = (code.udiv(code.mul(bands, x), self.parts) for x in (self.part, code.add(self.part, I64(1))))
+        with code.if_then(code.icmp_signed("<", first, end)), self._each(_Range(first, code.sub(end, first))) as band:
+            starts = code.mul(code.udiv(band, in_an_image), sizes[0]), code.mul(code.urem(band, in_an_image), sizes[1])
+            images, rows = (
+                _Range(start, code.smaller(size, code.sub(total, start)))
+                for start, size, total in zip(starts, sizes, (self.images, height), strict=True)
+            )
+            if (product := self.kernel.product) is None:
+                self._finish(self._map(0), F32, images, rows)
+            else:
+                self._finish(self._sums(product, images, rows), product.sum_type, images, rows)
+        code.ret_void()
 
-            def row(place: Value) -> tuple[Value, None]:
-                source = code.read_index(code.at(given["sources"], (pixel, 4 * window), (place, 4)))
-                in_batch = code.at(source, (image, given["area"]))
-                return code.at(given["input"], (in_batch, 4 * self.recipe.channels)), None
+    def _sums(self, product: Product, images: _Range, outputs: _Range) -> _Map:
+        """Compute the rows of the convolution that these rows of the output pool."""
+        code, windows, columns = self.code, self._field("row_windows"), self._field("columns")
+        top = self._entry(windows, outputs.start, 3)
+        rows = _Range(
+            top, code.sub(self._entry(windows, code.at(outputs.start, (outputs.count, 1), (-1, 1)), 3, 1), top)
+        )
+        prepared = code.at(self._slot(SCRATCH), (self.part, self._field("scratch_size")))
+        self._prepare(product, images, rows, prepared)
+        sums, extra = (code.add(prepared, self._field(name)) for name in ("sums_offset", "extra_offset"))
+        area, tables = code.mul(rows.count, columns), map(self._field, ("places", "offsets", "starts", "weights"))
+        band = Band(code.mul(images.count, area), prepared, *tables, sums, extra)  # type: ignore[call-arg]
+        self._start(product, images, rows, band)
+        product.multiply(code, band)
+        strides = [code.mul(each, I64(product.pitch)) for each in (area, columns, I64(1))]
+        return _Map(code.sub(sums, code.at(0, (images.start, strides[0]), (top, strides[1]))), *strides)
 
-            self._finishing.finish(code.add(begin, index), image, row)
+    def _prepare(self, product: Product, images: _Range, rows: _Range, prepared: Value) -> None:
+        code, source, stride, blank = self.code, self._map(0), self._field("stride"), self._field("blank")
+        padded = _Range(
+            code.mul(rows.start, stride), code.at(self._field("span"), (code.sub(rows.count, I64(1)), stride))
+        )
+        source_rows, source_columns, width = map(self._field, ("source_rows", "source_columns", "prepared_width"))
+        with self._each(images, target := [prepared]) as image, self._each(padded, target) as y:
+            row = self._entry(source_rows, y)
+            start = code.at(source.address, (image, source.image), (row, source.row))
+            with code.loop(width, target) as x:
+                column = self._entry(source_columns, x)
+                is_padding = code.icmp_signed("<", code.or_(row, column), I64(0))
+                product.prepare(
+                    code, code.select(is_padding, blank, code.at(start, (column, source.column))), target[0]
+                )
+                target[0] = code.add(target[0], I64(product.pixel_size))
 
-    def _from_sums(self, product: Product, begin: Value, count: Value, patches: Value) -> None:
-        code, given, window = self._code, self._given, self.recipe.window
-        sums = code.add(patches, I64(self._sizes[0]))
-        self._gather(product, begin, count, patches)
-        groups = code.sdiv(code.at(product.rows - 1, (count, window)), I64(product.rows))
-        product.multiply(code, patches, groups, given["weights"], sums, code.add(sums, I64(self._sizes[1])))
-        with self._each_pixel(begin, count) as (index, image, pixel):
+    def _start(self, product: Product, images: _Range, rows: _Range, band: Band) -> None:
+        """Fill the sums with all that does not depend on both a pixel's codes and a filter."""
+        code, pixel = self.code, [I64(0)]
+        by_row, by_column, baselines, width = map(
+            self._field, ("row_borders", "column_borders", "baselines", "columns")
+        )
+        with self._each(images, pixel), self._each(rows, pixel) as y:
+            in_the_row = code.add(baselines, self._entry(by_row, y))
+            with code.loop(width, pixel) as x:
+                baseline, sums = (
+                    code.add(in_the_row, self._entry(by_column, x)),
+                    code.at(band.sums, (pixel[0], product.pitch)),
+                )
+                patch = code.add(band.prepared, self._entry(band.places, pixel[0]))
+                shared = product.for_all_outputs(code, patch, band.offsets)
+                for start, count in code.chunks(product.pitch // 4, self.kernel.target.width // 2):
+                    values = code.read(vector(I32, count), code.at(baseline, (start, 4)))
+                    values = values if shared is None else code.add(values, code.spread(shared, count))
+                    code.write(values, code.at(sums, (start, 4)))
+                pixel[0] = code.add(pixel[0], I64(1))
 
-            def row(place: Value) -> tuple[Value, Value | None]:
-                address = code.at(sums, (code.at(place, (index, window)), product.padded_outputs * product.sum_size))
-                if not (self.layer and self.layer.of_signs):
-                    return address, None
-                border = code.read_index(code.at(given["borders"], (pixel, 4 * window), (place, 4)))
-                return address, code.at(given["baselines"], (border, 4 * self.recipe.channels))
+    def _finish(self, source: _Map, element: ir.Type, images: _Range, rows: _Range) -> None:
+        code, epilogue = self.code, self.kernel.epilogue
+        maps = [self._map(number) for number in range(1, 1 + epilogue.maps)]
+        by_row, by_column, constants, width = map(self._field, ("row_windows", "column_windows", "constants", "width"))
+        lanes = max(self.kernel.target.width // 2, 8)  # two registers, whose signs fill whole bytes
 
-            self._finishing.finish(code.add(begin, index), image, row, product.sum_type)
+        def window(table: Value, index: Value) -> tuple[Value, Value, Value]:
+            if epilogue.pooling is None:
+                return index, I64(1), I64(1)
+            start, end, divisor = (self._entry(table, index, 3, place) for place in range(3))
+            return start, code.sub(end, start), divisor
 
-    def _gather(self, product: Product, begin: Value, count: Value, patches: Value) -> None:
-        """Copy each patch's pixels side by side. The scratch comes as zeros, which the patches' ends keep."""
-        assert self.layer is not None
-        code, given, window = self._code, self._given, self.recipe.window
-        taps, size = self.layer.taps, self.layer.pixel_size
-        zeros = ir.GlobalVariable(code.module, ir.ArrayType(I8, size), "zeros")
-        zeros.initializer, zeros.linkage, zeros.global_constant = ir.Constant(zeros.value_type, None), "private", True
-        padding, unrolled = code.ptrtoint(zeros, I64), taps if taps <= 9 else 1
-        with self._each_pixel(begin, count) as (index, image, pixel), code.loop(window) as place:
-            first = code.at(given["input"], (code.mul(image, given["area"]), size))
-            with code.loop(taps // unrolled) as tap:
-                sources = code.at(given["sources"], (pixel, 4 * window * taps), (place, 4 * taps), (tap, 4))
-                patch = code.at(patches, (code.at(place, (index, window)), product.patch_size), (tap, size))
-                for step in range(unrolled):
-                    source = code.read_index(sources, 4 * step)
-                    address = code.select(
-                        code.icmp_signed("<", source, I64(0)), padding, code.at(first, (source, size))
-                    )
-                    code.copy(address, code.add(patch, I64(step * size)), size)
-
-
-kernel_for = cache(Kernel)
+        with self._each(images) as image, self._each(rows) as y:
+            top, height, row_divisor = window(by_row, y)
+            flags = code.at(self._slot(FLAGS), (image, 2))
+            row = code.at(source.address, (image, source.image), (top, source.row))
+            pixels = [code.at(each.address, (image, each.image), (y, each.row)) for each in maps]
+            with code.loop(width, pixels) as x:
+                left, length, divisor = window(by_column, x)
+                address, strides = code.at(row, (left, source.column)), (source.row, source.column)
+                pixel = Source(address, element, strides, (height, length), code.mul(row_divisor, divisor))
+                epilogue.write(code, lanes, pixel, pixels, constants, flags)
+                pixels[:] = [code.add(address, each.column) for address, each in zip(pixels, maps, strict=True)]

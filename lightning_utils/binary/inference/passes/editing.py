@@ -1,10 +1,13 @@
 """What the passes share."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import fx
+
+from lightning_utils.binary.inference.tracing import expect, shape_of
 
 
 def arguments(node: fx.Node, *names: str, **defaults: Any) -> list[Any]:
@@ -33,14 +36,23 @@ def insert(before: fx.Node, target: Callable, *args: Any, like: fx.Node | None =
     return node
 
 
+def insert_size(before: fx.Node, target: Callable, *args: Any) -> fx.Node:
+    """A new node that follows from shapes alone."""
+    (node := insert(before, target, *args)).meta["size"] = None
+    return node
+
+
+def insert_shape(before: fx.Node, of: fx.Node) -> fx.Node:
+    """A new node that gives the shape `of` another."""
+    return insert_size(before, shape_of, of)
+
+
+def insert_check(before: fx.Node, left: Any, right: Any) -> None:
+    """The graph holds only where these sizes are equal."""
+    insert_size(before, expect, insert_size(before, operator.eq, left, right), True)
+
+
 def replace(node: fx.Node, by: fx.Node) -> None:
     """Let all users of `node` take `by`, and remove it."""
     node.replace_all_uses_with(by)
     node.graph.erase_node(node)
-
-
-def replace_by_chain(node: fx.Node, source: fx.Node, ops: Sequence[Callable]) -> None:
-    """Replace `node` by these operations on `source`, which each give its shape."""
-    for op in ops:
-        source = insert(node, op, source, like=node)
-    replace(node, source)

@@ -5,69 +5,72 @@ from typing import cast
 
 from torch import fx
 
-from lightning_utils.binary.inference.ops import Add, Affine, Clamp, Conv, Op, PadChannels, Pool, PReLU, Sign
+from lightning_utils.binary.inference.network import Step
+from lightning_utils.binary.inference.ops import (
+    Affine,
+    Clamp,
+    Combine,
+    Conv,
+    Curve,
+    Encode,
+    Move,
+    Op,
+    Pool,
+    Pooling,
+    PReLU,
+)
 from lightning_utils.binary.inference.passes.editing import insert, operands
-from lightning_utils.binary.inference.step import Step
 
-_ELEMENTWISE = (Affine, Clamp, PReLU)
+_ELEMENTWISE = (Affine, Clamp, PReLU, Curve)
+
+
+def number_stretches(graph: fx.Graph) -> None:
+    """Note each node's `stretch`: operations of one batch size, and sizes, with nothing left to torch between them."""
+    stretch, batch = 0, None
+    for node in graph.nodes:
+        if isinstance(node.target, Op):
+            stretch += batch not in (None, batch := node.meta["shape"][0])
+        elif "size" not in node.meta:
+            stretch, batch = stretch + 1, None
+            continue
+        node.meta["stretch"] = stretch
 
 
 def fuse_steps(graph: fx.Graph) -> None:
     """Each operation takes in those after it, as far as nothing else needs their results.
 
-    Binary layers choose first, and then real ones.
+    Layers of integers choose first, and then real ones.
     """
-    for kind, must_be_binary in ((Conv, True), (Conv, False), (Op, False)):
+    for kind, needs_integers in ((Conv, True), (Conv, False), (Op, False)):
         for node in graph.nodes:  # which skips those that a step has taken in
-            if isinstance(op := node.target, kind) and (not must_be_binary or cast(Conv, op).filters.are_signs):
+            is_left = isinstance(op := node.target, kind) and not isinstance(op, Step | Move)
+            if is_left and (not needs_integers or cast(Conv, op).integers):
                 _fuse_from(node)
-
-
-def reuse_shortcuts(graph: fx.Graph) -> None:
-    """Let a step write over its shortcut, if another step has made that and nothing needs it afterwards."""
-    for node in graph.nodes:
-        if not (isinstance(step := node.target, Step) and step.keeps_floats and len(node.args) > 1):
-            continue
-        shortcut = operands(node)[1]
-        is_ours = shortcut.target is operator.getitem and isinstance(operands(shortcut)[0].target, Step)
-        # Any other user might hold a view of it.
-        is_free = all(isinstance(user.target, Step) and user <= node for user in shortcut.users)
-        step.overwrites_shortcut = is_ours and is_free and node.args.count(shortcut) == 1
 
 
 def _fuse_from(first: fx.Node) -> None:
     source, trunk = operands(first)[0], []
-    if to_a_sign := _branch(first):
-        branches = [to_a_sign]
+    if to_integers := _branch(first, first):
+        branches = [to_integers]
     else:
         trunk = _trunk(first)
-        is_padded = isinstance(trunk[-1].target, PadChannels)
-        branches = [branch for user in trunk[-1].users if not is_padded and (branch := _branch(user))]
+        branches = [branch for user in trunk[-1].users if (branch := _branch(user, first))]
     keeps_floats = bool(trunk) and len(trunk[-1].users) > len(branches)
     conv = first.target if isinstance(first.target, Conv) else None
-    step = Step(
-        (first if conv else source).meta["shape"][1],
-        conv,
-        _operations(trunk[bool(conv) :]),
-        keeps_floats,
-        list(map(_operations, branches)),
-    )
+    ops = [[cast(Op, node.target) for node in nodes] for nodes in (trunk[bool(conv) :], *branches)]
+    step = Step(first.meta["shape"][1], conv, ops[0], keeps_floats, ops[1:])
     shortcuts = [
-        next(x for x in node.args if x is not previous)
+        node.args[node.args[0] is previous]
         for previous, node in zip([source, *trunk], trunk, strict=False)
-        if isinstance(node.target, Add)
+        if isinstance(node.target, Combine)
     ]
     place = (trunk or [first])[-1]
     fused = insert(place, step, source, *shortcuts)
-    fused.meta["module"] = first.meta.get("module")
+    fused.meta["stretch"] = first.meta["stretch"]
     for index, result in enumerate(trunk[-1:] * keeps_floats + [branch[-1] for branch in branches]):
         result.replace_all_uses_with(insert(place, operator.getitem, fused, index, like=result))
     for node in reversed([*trunk, *(node for branch in branches for node in branch)]):
         node.graph.erase_node(node)
-
-
-def _operations(nodes: list[fx.Node]) -> list[Op]:
-    return [node.target for node in nodes if isinstance(node.target, Op)]
 
 
 def _trunk(first: fx.Node) -> list[fx.Node]:
@@ -78,18 +81,25 @@ def _trunk(first: fx.Node) -> list[fx.Node]:
 
 
 def _can_follow(trunk: list[fx.Node], node: fx.Node) -> bool:
-    op, kinds = node.target, {type(each.target) for each in trunk}
-    if PadChannels in kinds:
+    op, last = node.target, trunk[-1]
+    if node.meta.get("stretch") != last.meta["stretch"]:
         return False
-    if isinstance(op, Pool):  # windows that overlap would repeat the convolution
-        overlaps = Conv in kinds and any(size > stride for size, stride in zip(op.size, op.stride, strict=True))
-        return not (overlaps or kinds & {Pool, Add})
-    return isinstance(op, (*_ELEMENTWISE, Add)) or (isinstance(op, PadChannels) and Add not in kinds)
+    if isinstance(op, Pooling):  # after a convolution, a window of any size would make a band of the whole map
+        is_first = not any(isinstance(each.target, Pooling | Combine) for each in trunk)
+        return is_first and (isinstance(op, Pool) or not isinstance(trunk[0].target, Conv))
+    if isinstance(op, Combine):
+        return (
+            node.args.count(last) == 1
+            and node.meta["shape"] == last.meta["shape"]
+            and (node.args[0] is last or node.meta["shape"][2:] != (1, 1))
+        )
+    return isinstance(op, _ELEMENTWISE)
 
 
-def _branch(node: fx.Node) -> list[fx.Node]:
-    """The nodes from `node` to a sign, if they lead nowhere else."""
+def _branch(node: fx.Node, first: fx.Node) -> list[fx.Node]:
+    """The nodes from `node` to an `Encode`, if they lead nowhere else and lie in the stretch of `first`."""
     branch = [node]
     while isinstance(branch[-1].target, _ELEMENTWISE) and len(branch[-1].users) == 1:
         branch.extend(branch[-1].users)
-    return branch if isinstance(branch[-1].target, Sign) else []
+    is_one = isinstance(branch[-1].target, Encode) and branch[-1].meta["stretch"] == first.meta["stretch"]
+    return branch if is_one else []

@@ -1,15 +1,51 @@
-"""Tell a sign by what it does, since people write it in many ways, and often with a gradient's detour around it."""
+"""Tell a sign by what it does, since people write it in many ways, and often with a gradient's detour around it.
+
+Only operations on single values count, with single numbers as constants. So a row of values can try them out.
+"""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, fx
 
+from lightning_utils.binary.inference.network import leaves, mapped
 from lightning_utils.binary.inference.ops import Sign
-from lightning_utils.binary.inference.tracing import mapped
+from lightning_utils.binary.inference.tracing import name_of
 
 _MOST_NODES = 40  # that one way of writing a sign may take
-_MAGNITUDES = (1e-30, 1e-3, 0.3, 1.0, 1.7, 30.0, 1e3)
+_ON_SINGLE_VALUES = {
+    *(
+        "sign",
+        "sgn",
+        "signbit",
+        "copysign",
+        "abs",
+        "neg",
+        "pos",
+        "square",
+        "pow",
+        "tanh",
+        "sigmoid",
+        "relu",
+        "hardtanh",
+    ),
+    *("add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "clamp", "clip", "clamp_min", "clamp_max"),
+    *("ge", "gt", "le", "lt", "eq", "ne", "and", "or", "invert", "logical_and", "logical_or", "logical_not", "round"),
+    *(
+        "where",
+        "masked_fill",
+        "setitem",
+        "ones_like",
+        "zeros_like",
+        "full_like",
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "int",
+    ),
+    *("detach", "clone"),
+}
 
 
 def sign_before(result: fx.Node) -> tuple[fx.Node, Sign] | None:
@@ -17,50 +53,49 @@ def sign_before(result: fx.Node) -> tuple[fx.Node, Sign] | None:
     found = None
     for source, nodes in _regions(result):
         sign = _as_a_sign(source, nodes) if source.meta["dtype"] == torch.float32 else None
-        if sign is not None and not sign.may_stray:
+        if sign is not None and sign.of_zero:
             return source, sign
         if sign is not None and found is None:  # in `sign(sign(x) + 0.1)`, a better one lies further on
             found = source, sign
     return found
 
 
+def _constants(node: fx.Node) -> list[Tensor]:
+    return [torch.as_tensor(x) for x in leaves((node.args, node.kwargs)) if isinstance(x, Tensor | int | float)]
+
+
+def _is_on_single_values(node: fx.Node) -> bool:
+    if name_of(node) == "setitem" and getattr(node.args[1], "meta", {}).get("dtype") != torch.bool:
+        return False
+    return name_of(node) in _ON_SINGLE_VALUES and all(each.numel() == 1 for each in _constants(node))
+
+
 def _regions(result: fx.Node) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
     """Each earlier node of the same shape from which alone `result` follows, with the nodes between them in order."""
     inputs = {result}
     nodes: list[fx.Node] = []
-    for _ in range(_MOST_NODES):
-        latest = max(inputs)
-        if latest.op != "call_function" or latest.meta.get("shape") != result.meta["shape"] or "module" in latest.meta:
+    while inputs and len(nodes) < _MOST_NODES:
+        if (latest := max(inputs)).meta.get("shape") != result.meta["shape"] or not _is_on_single_values(latest):
             return
         nodes = [latest, *nodes]
         inputs = (inputs - {latest}) | set(latest.all_input_nodes)
         if len(inputs) == 1 and (source := next(iter(inputs))).meta.get("shape") == result.meta["shape"]:
             yield source, nodes
-        if not inputs:
-            return
 
 
 def _as_a_sign(source: fx.Node, nodes: list[fx.Node]) -> Sign | None:
-    """Try the nodes on a small map: of mixed values, and filled with one value after the other."""
-    _, channels, *sides = source.meta["shape"]
-    mixed = torch.randn(2, channels, *[3] * len(sides), generator=torch.Generator().manual_seed(0))
-    probes = (torch.full_like(mixed, sign * size) for size in _MAGNITUDES for sign in (1, -1))
-    if not (_gives(source, nodes, mixed, mixed.sign()) and all(_gives(source, nodes, x, x.sign()) for x in probes)):
-        return None
-    zeros = torch.zeros_like(mixed)
-    return next((Sign(value) for value in (1, -1, 0) if _gives(source, nodes, zeros, zeros + value)), None)
-
-
-def _gives(source: fx.Node, nodes: list[fx.Node], x: Tensor, expected: Tensor) -> bool:
-    values = {source: x}
+    """Try values of all sizes that the kernels take, and those at and between the constants."""
+    constants = torch.tensor([0, 1, *(abs(float(x)) for node in nodes for x in _constants(node))]).unique()
+    between = (constants[1:] + constants[:-1]) / 2
+    sizes = torch.cat([torch.logspace(-30, 6, 1000), torch.arange(1, 1000) / 250, constants[1:], between])
+    sizes = sizes[sizes <= 1e6]
+    values = {source: (x := torch.cat([torch.zeros(1), sizes, -sizes])).clone()}
     for node in nodes:
         args, kwargs = mapped(
             lambda each: values[each] if isinstance(each, fx.Node) else each, (node.args, node.kwargs)
         )
-        try:
-            values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        except (RuntimeError, IndexError, ValueError):  # it is tied to the example's size, which no sign is
-            return False
-    result = values[nodes[-1]]
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    result, expected = values[nodes[-1]].flatten(), x.sign()
+    expected[0] = result[0].sign()
     # `x + (sign(x) - x)` misses by a rounding error of `x`.
-    return result.shape == x.shape and bool(((result - expected).abs() <= 1e-6 * (1 + x.abs())).all())
+    return Sign(int(expected[0])) if ((result - expected).abs() <= 2e-7 * (5 + x.abs())).all() else None

@@ -1,10 +1,10 @@
 """Passes that remove what stands between operations that could be fused."""
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from lightning_utils.binary.inference.ops import Affine, Op
-from lightning_utils.binary.inference.passes.editing import insert, operands, replace
+from lightning_utils.binary.inference.passes.editing import insert_shape, insert_size, operands, replace
 from lightning_utils.binary.inference.tracing import Method, expect, name_of, shape_of
 
 _COPIES = {"contiguous", "clone", "detach", "to", "float", "type_as"}
@@ -12,19 +12,14 @@ _VIEWS = {"view": "reshape", "view_as": "reshape_as"}
 
 
 def forget_the_layout(graph: fx.Graph) -> None:
-    """Fused steps put the channels last. So copies and changes of layout go, and `view` becomes `reshape`.
-
-    The weights of the convolutions that torch goes on computing get their channels last too.
-    """
+    """Fused steps put the channels last. So copies and changes of layout go, and `view` becomes `reshape`."""
     for node in list(graph.nodes):
         name, source = name_of(node), node.args[0] if node.args else None
-        if name == "conv2d" and len(node.args) > 1 and isinstance(node.args[1], Tensor):
-            node.update_arg(1, node.args[1].contiguous(memory_format=torch.channels_last))
         if not isinstance(source, fx.Node) or node.meta.get("dtype", 0) != source.meta.get("dtype"):
             continue
         if name in _COPIES or (node.target is getattr and node.args[1] == "data"):
             replace(node, source)
-        elif name in _VIEWS:
+        elif name in _VIEWS and not isinstance(node.args[-1], torch.dtype):
             node.target = Method(_VIEWS[name])
 
 
@@ -40,9 +35,9 @@ def move_shape_queries(graph: fx.Graph) -> None:
     for node in reversed(list(graph.nodes)):
         queries = [user for user in node.users if user.target is shape_of]
         if queries and isinstance(node.target, Op):
-            shape = insert(node, shape_of, node.args[0])
+            shape, *others = (insert_shape(node, source) for source in operands(node))
             if type(node.target).output_shape is not Op.output_shape:
-                shape = insert(node, torch.Size, insert(node, node.target.output_shape, shape))
+                shape = insert_size(node, torch.Size, insert_size(node, node.target.output_shape, shape, *others))
             for query in queries:
                 replace(query, shape)
 

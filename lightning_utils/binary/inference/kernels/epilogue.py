@@ -1,0 +1,181 @@
+"""The operations after the sums of a pixel: in registers, a vector of channels at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from lightning_utils.binary.inference.kernels.code import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Code,
+    Value,
+    filled,
+    rounded_up,
+    vector,
+)
+from lightning_utils.binary.inference.kernels.curves import CURVES, ROUNDER, clamp, magnitude
+from lightning_utils.binary.inference.ops import Affine, Clamp, Combine, Curve, Op, Pooling, PReLU, Round, Sign
+
+Kind = tuple[Any, ...]  # all that the code depends on of an operation: its class, and then its options
+HAS_A_ZERO, HAS_NO_CODE = 0, 1  # an image's two flags: a sign was 0, or a value such as NaN met an `Encode`
+_LARGEST_FOR_A_SIGN = 2.0**20  # beyond which `x + (sign(x) - x)` is soon no sign
+
+
+def kind_of(op: Op) -> Kind:
+    """Operations of one kind differ only in their constants and windows, and share their code."""
+    if isinstance(op, Pooling):
+        return Pooling, op.is_max
+    if isinstance(op, Round):
+        return Round, op.low, op.high, op.zero_point
+    return type(op), *(vars(op).values() if isinstance(op, Clamp | Combine | Curve | Sign) else ())
+
+
+class Source(NamedTuple):
+    """A pixel's window of sums or floats. Without pooling it is one pixel."""
+
+    address: Value
+    element: ir.Type
+    strides: tuple[Value, Value]  # from row to row, and from column to column
+    size: tuple[Value, Value]
+    divisor: Value
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A `trunk`, whose result may be kept, and from its end `branches`, each with the bits in which it is stored."""
+
+    channels: int
+    trunk: tuple[Kind, ...] = ()
+    keeps_floats: bool = True
+    branches: tuple[tuple[int, tuple[Kind, ...]], ...] = ()
+
+    @property
+    def maps(self) -> int:
+        """The number of shortcuts and outputs."""
+        return sum(kind[0] is Combine for kind in self.trunk) + self.keeps_floats + len(self.branches)
+
+    @property
+    def pooling(self) -> int | None:
+        """Its place in the trunk."""
+        return next((place for place, kind in enumerate(self.trunk) if kind[0] is Pooling), None)
+
+    def write(
+        self, code: Code, lanes: int, source: Source, maps: Sequence[Value], constants: Value, flags: Value
+    ) -> None:
+        """Finish all channels of one pixel, which lies at these addresses in the `maps`."""
+        for channel, count in code.chunks(self.channels, lanes):
+            rows = (code.at(constants, (channel, 4), (row, 4 * self.channels)) for row in itertools.count())
+            _Vector(code, channel, vector(F32, count), iter(maps), rows, flags).finish(self, source)
+
+
+@dataclass
+class _Vector:
+    """Some lanes of one pixel, from the `channel` on. It takes maps and constants in the order of the operations."""
+
+    code: Code
+    channel: Value
+    kind: ir.VectorType
+    maps: Iterator[Value]
+    constants: Iterator[Value]
+    flags: Value
+
+    def finish(self, epilogue: Epilogue, source: Source) -> None:
+        trunk, place = epilogue.trunk, epilogue.pooling
+        if place is None:
+            x = self._through(trunk, self._start(source.address, source.element))
+        else:
+            x = self._through(trunk[place + 1 :], self._pooled(source, trunk[:place], is_max=trunk[place][1]))
+        if epilogue.keeps_floats:
+            self.code.write(x, self._in_next_map(32))
+        for bits, (*kinds, (op, *options)) in epilogue.branches:
+            encode = self._signs if op is Sign else self._codes
+            self._store(encode(self._through(kinds, x), bits, *options), bits)
+
+    def _start(self, address: Value, element: ir.Type) -> Value:
+        code, size = self.code, 2 if element == I16 else 4
+        x = code.read(vector(element, self.kind.count), code.at(address, (self.channel, size)))
+        return x if element == F32 else code.sitofp(x, self.kind)
+
+    def _constant(self) -> Value:
+        return self.code.read(self.kind, next(self.constants))
+
+    def _in_next_map(self, bits: int) -> Value:
+        return self.code.add(next(self.maps), self.code.lshr(self.code.mul(self.channel, I64(bits)), I64(3)))
+
+    def _through(self, kinds: Sequence[Kind], x: Value) -> Value:
+        code = self.code
+        for op, *options in kinds:
+            if op is Affine:
+                x = code.fadd(code.fmul(x, self._constant()), self._constant())
+            elif op is PReLU:
+                x = code.select(code.fcmp_ordered(">", x, filled(self.kind, 0)), x, code.fmul(x, self._constant()))
+            elif op is Combine:
+                x = (code.fadd if options[0] else code.fmul)(x, code.read(self.kind, self._in_next_map(32)))
+            else:
+                x = clamp(code, x, *options) if op is Clamp else CURVES[options[0]](code, x)
+        return x
+
+    def _pooled(self, source: Source, before: Sequence[Kind], *, is_max: bool) -> Value:
+        """Each row of the window is reduced first, which keeps a large mean accurate."""
+        code, nothing = self.code, filled(self.kind, -math.inf if is_max else 0)
+
+        def joined(result: Value, x: Value) -> Value:
+            if not is_max:
+                return code.fadd(result, x)
+            larger = code.select(code.fcmp_ordered(">", x, result), x, result)
+            is_a_number = source.element != F32 and all(kind[0] in (Affine, Clamp, PReLU) for kind in before)
+            return larger if is_a_number else code.select(code.fcmp_unordered("uno", x, x), x, larger)
+
+        with code.loop(source.size[0], total := [nothing]) as row:
+            start = code.at(source.address, (row, source.strides[0]))
+            with code.loop(source.size[1], part := [total[0] if is_max else nothing]) as column:
+                x = self._start(code.at(start, (column, source.strides[1])), source.element)
+                part[0] = joined(part[0], self._through(before, x))
+            total[0] = part[0] if is_max else code.fadd(total[0], part[0])
+        if is_max:
+            return total[0]
+        return code.fdiv(total[0], code.spread(code.sitofp(source.divisor, F32), self.kind.count))
+
+    def _codes(self, x: Value, bits: int, low: int, high: int, zero_point: int) -> Value:
+        code, count = self.code, self.kind.count
+        x = code.fmul(x, self._constant())
+        self._flag(HAS_NO_CODE, code.fcmp_unordered("uno", x, x))
+        nearest = code.fadd(clamp(code, x, low, high), filled(self.kind, ROUNDER))
+        integers = code.trunc(code.bitcast(nearest, vector(I32, count)), vector(I8, count))
+        return code.add(integers, filled(integers.type, zero_point))
+
+    def _signs(self, x: Value, bits: int, of_zero: int | None, meets_zeros: bool) -> Value:
+        """A bit is set for -1."""
+        code, zero, codes = self.code, filled(self.kind, 0), vector(I8, self.kind.count)
+        relation, size = ("!=", 1.0) if of_zero is None else (">", _LARGEST_FOR_A_SIGN)
+        self._flag(HAS_NO_CODE, code.fcmp_unordered(relation, magnitude(code, x), filled(self.kind, size)))
+        if bits == 1:
+            if of_zero == 0:
+                self._flag(HAS_A_ZERO, code.fcmp_ordered("==", x, zero))
+            return code.fcmp_ordered("<=" if of_zero == -1 else "<", x, zero)
+        first, second = {1: (">=", ">="), -1: (">", ">")}.get(of_zero or 0, (">=", ">"))
+        return code.add(*(code.zext(code.fcmp_ordered(each, x, zero), codes) for each in (first, second)))
+
+    def _flag(self, flag: int, lanes: Value) -> None:
+        code = self.code
+        found = code.bitcast(lanes, ir.IntType(lanes.type.count))
+        with code.if_then(code.icmp_unsigned("!=", found, found.type(0)), likely=False):
+            code.write(I8(1), self.flags, flag)
+
+    def _store(self, codes: Value, bits: int) -> None:
+        """In whole bytes, with zeros beyond the lanes and the first channel in the lowest bits."""
+        code = self.code
+        codes = code.widened(codes, count := rounded_up(self.kind.count, 8 // bits))
+        if bits == 1:
+            codes = code.bitcast(codes, ir.IntType(count))
+        elif bits == 4:
+            pairs = code.bitcast(codes, vector(I16, count // 2))
+            codes = code.trunc(code.or_(pairs, code.lshr(pairs, filled(pairs.type, 4))), vector(I8, count // 2))
+        code.write(codes, self._in_next_map(bits))

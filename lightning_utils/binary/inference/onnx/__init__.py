@@ -1,0 +1,1 @@
+"""ONNX files whose low-bit weights stay packed, and whose quantized inputs are standard operators."""
