@@ -259,7 +259,7 @@ def test_every_config_is_in_a_tested_recipe():
         ("--help", ["--model.lr_scheduler", "Train on the images that this attack returns"]),
         ("--data.help ETH80DataModule", ["--data.split_by", "--data.cache_dir", "Fixes the splits", "one channel"]),
         ("--data.help MNISTDataModule", ["--data.val_split", "Fixes the splits"]),
-        ("--trainer.callbacks.help BinarizeWeights", ["--trainer.callbacks.keep_real", "Leave the real weights"]),
+        ("--trainer.callbacks.help BinarizeWeights", ["--trainer.callbacks.keep_real", "Leave the latent weights"]),
         ("--trainer.callbacks.help TemplateCheckpoint", ["every_n_train_steps", "newest files"]),
     ],
 )

@@ -95,7 +95,11 @@ def unsettled_run(kind, **options):
 @pytest.mark.parametrize("kind", ["selection", "bop"])
 def test_a_run_of_0_2_keeps_its_selection_and_ends_as_it_did(kind):
     resumed = unsettled_run(kind, ckpt_path=STORED / f"{kind}-0.2.pt")
-    torch.testing.assert_close(resumed, torch.load(STORED / "ends-0.2.pt")[kind])
+    expected = torch.load(STORED / "ends-0.2.pt")[kind]
+    # A bias before a BatchNorm has no gradient but rounding noise, which Adam follows, and which differs by the CPU.
+    torch.testing.assert_close(resumed, expected, rtol=1e-5, atol=1e-2 if kind == "bop" else 1e-5)
+    for key in (key for key in expected if key.endswith("weight")):
+        torch.testing.assert_close(resumed[key], expected[key])
 
 
 def low_bit_run(**options):

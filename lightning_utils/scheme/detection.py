@@ -20,7 +20,7 @@ def find_levels(weight: Tensor, layout: Layout | None = None) -> Levels | None:
     layouts = [each for each in ([layout] if layout else _layouts(weight)) if _may_have_levels(weight, each)]
     for find in (_signs, _two_or_three_values, _multiples, _few_values):
         if found := [levels for each in layouts for levels in find(each.by_filter(weight).flatten(1).cpu(), each)]:
-            return min(found, key=lambda levels: levels.bits)
+            return min(found, key=lambda x: x.bits * weight.numel() + 32 * x.table.numel() * (find is _few_values))
     return None
 
 

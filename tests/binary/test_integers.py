@@ -129,7 +129,7 @@ def powers_of_two(weight):
     return weight.sign() * weight.abs().log2().round().clamp(-14, -3).exp2() * 0.7
 
 
-@pytest.mark.parametrize(("rule", "bits"), [(unsigned, 4), (dorefa, 3), (powers_of_two, 4)])
+@pytest.mark.parametrize(("rule", "bits"), [(unsigned, 4), (dorefa, 3), (powers_of_two, 5)])
 def test_a_strangers_levels_are_packed_and_counted(rule, bits):
     class Own(nn.Conv2d):
         def forward(self, x):

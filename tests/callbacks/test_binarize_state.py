@@ -174,7 +174,7 @@ def test_kept_weights_are_not_used_for_other_weights():
 def test_a_layer_that_is_only_read_is_quantized_like_any_other():
     class Direct(Stranger):
         def forward(self, x):
-            return self.net[8:](nn.functional.linear(self.net[:7](x), self.net[7].weight))
+            return self.net[8:](nn.functional.linear(self.net[:7](x), self.net[7].weight, self.net[7].bias))
 
     model, saver = Direct(), ModelCheckpoint(".")
     run = trainer(BinarizeWeights(), saver)

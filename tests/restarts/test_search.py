@@ -8,7 +8,7 @@ from lightning_utils.callbacks.checkpoint import resume
 from tests.restarts import search
 from tests.restarts.kills import Kill, in_real_processes
 
-pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger")
+pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger", "ignore:.*has binary activations")
 
 
 @pytest.mark.parametrize("seed", [*range(24), 925, 933])

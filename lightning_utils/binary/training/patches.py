@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from lightning_utils._common.errors import UsageError
-from lightning_utils.binary.training.distributed import placed_like
+from lightning_utils.binary.training.distributed import is_sharded, placed_like
 from lightning_utils.binary.training.input import QuantizedInput
 from lightning_utils.binary.training.overrides import Method, State, override
 from lightning_utils.binary.training.part import Moment
@@ -128,8 +128,10 @@ def _reading_quantized(kind: type, name: str) -> type:
         if name in module.__dict__:  # for the length of the layer's own call, or as pruning has left it
             return module.__dict__[name]
         layer = module._patched
+        if is_sharded(parameter := module._parameters[name]):  # so it is FSDP2 that reads it, before it gathers it
+            return parameter
         is_quantized = layer.moment.in_forward or (layer.weight is not None and layer.weight.stand_in is not None)
-        return layer.present_weight() if is_quantized or _is_recomputing() else module._parameters[name]
+        return layer.present_weight() if is_quantized or _is_recomputing() else parameter
 
     def write(module: nn.Module, value: Tensor) -> None:
         module.__dict__[name] = value

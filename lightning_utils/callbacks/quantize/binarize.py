@@ -17,11 +17,11 @@ class BinarizeWeights(Quantize):
     """`Quantize` with XNOR-Net's rule for binary weights (Rastegari et al., 2016), or with another `quantizer`.
 
     The default rule centres the latent weights, which suits training from scratch. For a pretrained network, use
-    `Quantize(weights=1)`. This callback takes a `MultiheadAttention` only if `layers` names it.
+    `Quantize(weights=1)`. This callback takes a `MultiheadAttention` only if `layers` names it. The options
+    that are not listed here are as for `Quantize`.
 
     Args:
         quantizer: A `Quantizer`, or a function from latent weights to quantized ones. By default, `XNORQuantizer`.
-        layers: As for `Quantize`, like `exclude`, `binary_first`, `binary_last`, `start` and `keep_real`.
         scale: For the default quantizer. Multiply the signs by each filter's mean magnitude.
         mean_center: For the default quantizer. Before each step, subtract the mean over the input channels.
         clamp: For the default quantizer. Before each step, clamp the latent weights to [-1, 1].
