@@ -2,8 +2,7 @@
 
 python benchmarks/inference.py [--threads 2] [--batches 16] [--only ResNet "1 / 4"] [--against 84f5f78] [--files]
 
-To hold us and torch to AVX2, set LIGHTNING_UTILS_KERNEL=avx2 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2.
-ONNX Runtime has no such setting.
+To hold all three to AVX2 on a newer CPU, see `only_avx2.c`.
 """
 
 import argparse

@@ -47,7 +47,7 @@ class _Stage(nn.Module):
         self.conv2, self.norm2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        is_tiny = x.shape[2] < 2 or x.shape[3] < 2
+        is_tiny = bool(x.shape[2] < 2 or x.shape[3] < 2)
         x = functional.gelu(self.norm1(functional.max_pool2d(self.conv1(x), 2, ceil_mode=is_tiny)))
         return x + functional.gelu(self.norm2(self.conv2(x)))
 

@@ -126,8 +126,10 @@ class Sign(Encode):
 
     of_zero: int | None
     meets_zeros: bool = False  # if not, and it does all the same, that image is run again as if this were set
+    is_total: bool = False  # whether the model's code is this sign at any size too, and gives -1 for NaN
 
     zero_point, top = 1, 2
+    LARGEST = 2.0**20  # beyond which `x + (sign(x) - x)` is soon no sign
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.of_zero:

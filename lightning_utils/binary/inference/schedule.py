@@ -15,6 +15,7 @@ from lightning_utils.binary.inference.kernels.kernel import ABSOLUTE, FIRST_TENS
 from lightning_utils.binary.inference.kernels.products import Layer, Product, product_for
 from lightning_utils.binary.inference.network import Network, Node, Step, Value
 from lightning_utils.binary.inference.ops import (
+    Combine,
     Concat,
     Conv,
     Encode,
@@ -195,8 +196,8 @@ class _Lowering:
             encode, conv = branch[-1], self.readers[value]
             assert isinstance(encode, Encode)
             assert conv is not None
-            if self.zeros and encode == Sign(0):
-                encode = Sign(0, meets_zeros=True)
+            if self.zeros and isinstance(encode, Sign) and encode.of_zero == 0:
+                encode = replace(encode, meets_zeros=True)
             self.encodes[value] = encode
             outputs.append(self._buffer(value, product_for(self.target, _layer(conv, encode)).stored_bits))
         bits = tuple(buffer.bits for buffer in outputs[step.keeps_floats :])
@@ -237,14 +238,19 @@ def _call(task: _Task, target: Target, images: int, parts: int) -> Call:
     if rows := [row for ops in (step.trunk, *step.branches) for op in ops for row in op.by_channel()]:
         fields["constants"] = _constant(step, "by channel", lambda: torch.stack(rows).numpy())
     trunk, *branches = (tuple(map(kind_of, ops)) for ops in (step.trunk, *step.branches))
-    epilogue = Epilogue(step.channels, trunk, step.keeps_floats, tuple(zip(task.bits, branches, strict=True)))
+    has_shortcuts = any(kind[0] is Combine for kind in trunk)
+    is_finite = bool(conv and conv.integers and np.isfinite(fields.get("constants", 0)).all() and not has_shortcuts)
+    epilogue = Epilogue(
+        step.channels, trunk, step.keeps_floats, tuple(zip(task.bits, branches, strict=True)), is_finite
+    )
     maps = [
         Operand(ABSOLUTE, np.zeros(step.channels, np.float32), 0, 0, 0)
         if buffer is None
         else Operand(buffer.slot, buffer.offset * images + start, buffer.size, row, column)
         for buffer, start, row, column in task.views
     ]
-    return Call(Kernel(target, product, epilogue), fields, maps, parts)
+    prefetches = epilogue.pooling is None and any(each.slot != WORKSPACE for each in maps[1:])
+    return Call(Kernel(target, product, epilogue, prefetches), fields, maps, parts)
 
 
 def _constant(step: Step, name: Any, make: Callable[[], np.ndarray]) -> np.ndarray:

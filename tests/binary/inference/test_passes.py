@@ -60,7 +60,7 @@ def test_remove_unused_keeps_the_checks():
 def test_find_layers_knows_a_sign_by_what_it_does(style):
     (function, of_zero), layer = SIGNS[style], conv(8, 5)
     nodes = after(passes.find_layers, lambda x: layer(function(x * 2)))
-    assert of_kind(ops.Sign, nodes) == [ops.Sign(of_zero)]
+    assert [each.of_zero for each in of_kind(ops.Sign, nodes)] == [of_zero]
     assert [each.integers for each in of_kind(ops.Conv, nodes)] == [range(-1, 2, 2)]
 
 
@@ -186,6 +186,18 @@ def test_merge_affines_stops_at_a_result_that_is_needed():
     assert len(of_kind(ops.Affine, after(passes.merge_affines, function, [passes.recognize_operations]))) == 2
 
 
+@pytest.mark.parametrize(
+    ("is_binary", "first"), [(False, "Conv > Pool > Affine > Clamp"), (True, "Conv > Affine > Pool")]
+)
+def test_a_maximum_goes_first_where_that_keeps_the_order(is_binary, first):
+    layer = conv(8, 8) if is_binary else nn.Conv2d(8, 8, 3)
+
+    def function(x):
+        return functional.max_pool2d((layer(sign(x)) * GAINS).relu(), 3, 2, 1)
+
+    assert first in repr(of_kind(Step, after(passes.fuse_steps, function, up_to(passes.fuse_steps)))[1])
+
+
 def test_fuse_steps_writes_only_bits_between_binary_layers():
     first, second, norm = conv(8, 9), conv(9, 8), with_statistics(nn.BatchNorm2d(9))
 
@@ -195,7 +207,7 @@ def test_fuse_steps_writes_only_bits_between_binary_layers():
 
     assert list(map(repr, of_kind(Step, after(passes.fuse_steps, function, up_to(passes.fuse_steps))))) == [
         "Step(: Affine > Sign)",
-        "Step(Conv > Affine > Pool > Affine: Sign)",
+        "Step(Conv > Pool > Affine: Sign)",
         "Step(Pool: floats)",
         "Step(Conv > Affine > Combine > Clamp: floats)",
     ]

@@ -48,6 +48,10 @@ class Code(ir.IRBuilder):
     def write(self, value: Value, address: Value, offset: int = 0) -> None:
         self.store(value, self.inttoptr(self.add(address, I64(offset)), value.type.as_pointer()), align=1)
 
+    def prefetch(self, address: Value) -> None:
+        """Into the second-level cache. Any address will do."""
+        self.intrinsic("prefetch.p0", ir.VoidType(), self.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
+
     def intrinsic(self, name: str, result: ir.Type, *inputs: Value) -> Value:
         signature = ir.FunctionType(result, [value.type for value in inputs])
         return self.call(self.module.declare_intrinsic(f"llvm.{name}", fnty=signature), inputs)

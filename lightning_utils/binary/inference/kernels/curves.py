@@ -27,10 +27,12 @@ def magnitude(code: Code, x: Value) -> Value:
 
 
 def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
-    result = filled(x.type, coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        result = code.fadd(code.fmul(result, x), filled(x.type, coefficient))
-    return result
+    """By Estrin's scheme, whose products do not wait for each other."""
+    terms = [filled(x.type, each) for each in coefficients]
+    while len(terms) > 1:
+        pairs = [code.fadd(low, code.fmul(high, x)) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], code.fmul(x, x)
+    return terms[0]
 
 
 def _sigmoid(code: Code, x: Value, slope: float = 1) -> Value:

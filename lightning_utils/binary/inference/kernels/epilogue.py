@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -21,17 +22,29 @@ from lightning_utils.binary.inference.kernels.code import (
     vector,
 )
 from lightning_utils.binary.inference.kernels.curves import CURVES, ROUNDER, clamp, magnitude
-from lightning_utils.binary.inference.ops import Affine, Clamp, Combine, Curve, Op, Pooling, PReLU, Round, Sign
+from lightning_utils.binary.inference.ops import (
+    Affine,
+    Clamp,
+    Combine,
+    Curve,
+    Op,
+    Pair,
+    Pool,
+    Pooling,
+    PReLU,
+    Round,
+    Sign,
+)
 
 Kind = tuple[Any, ...]  # all that the code depends on of an operation: its class, and then its options
 HAS_A_ZERO, HAS_NO_CODE = 0, 1  # an image's two flags: a sign was 0, or a value such as NaN met an `Encode`
-_LARGEST_FOR_A_SIGN = 2.0**20  # beyond which `x + (sign(x) - x)` is soon no sign
 
 
 def kind_of(op: Op) -> Kind:
     """Operations of one kind differ only in their constants and windows, and share their code."""
     if isinstance(op, Pooling):
-        return Pooling, op.is_max
+        is_small = isinstance(op, Pool) and op.is_max and math.prod(op.size) <= 9
+        return Pooling, op.is_max, *([op.size] if is_small else [])  # type: ignore[attr-defined]
     if isinstance(op, Round):
         return Round, op.low, op.high, op.zero_point
     return type(op), *(vars(op).values() if isinstance(op, Clamp | Combine | Curve | Sign) else ())
@@ -45,21 +58,35 @@ class Source(NamedTuple):
     strides: tuple[Value, Value]  # from row to row, and from column to column
     size: tuple[Value, Value]
     divisor: Value
+    pixels: Sequence[Value] = ()  # the addresses of all, if no loop is written for them
+
+
+def _unrolled(code: Code, source: Source, size: Pair) -> list[Value]:
+    """A window that overhangs the map repeats the pixel at its edge, which changes no maximum."""
+    rows, columns = (
+        [0, *(code.mul(code.smaller(i, code.sub(inside, I64(1))), stride) for i in range(1, length))]
+        for length, inside, stride in zip(size, source.size, source.strides, strict=True)
+    )
+    return [code.at(source.address, (row, 1), (column, 1)) for row in rows for column in columns]
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """A `trunk`, whose result may be kept, and from its end `branches`, each with the bits in which it is stored."""
+    """A `trunk`, whose result may be kept, and from its end `branches`, each with the bits in which it is stored.
+
+    It `is_finite` if it starts from integers, has no shortcut and only finite constants. It then looks for no NaN.
+    """
 
     channels: int
     trunk: tuple[Kind, ...] = ()
     keeps_floats: bool = True
     branches: tuple[tuple[int, tuple[Kind, ...]], ...] = ()
+    is_finite: bool = False
 
     @property
-    def maps(self) -> int:
-        """The number of shortcuts and outputs."""
-        return sum(kind[0] is Combine for kind in self.trunk) + self.keeps_floats + len(self.branches)
+    def floats(self) -> int:
+        """The number of its shortcuts and outputs that hold floats. Those of the branches follow them."""
+        return sum(kind[0] is Combine for kind in self.trunk) + self.keeps_floats
 
     @property
     def pooling(self) -> int | None:
@@ -70,9 +97,11 @@ class Epilogue:
         self, code: Code, lanes: int, source: Source, maps: Sequence[Value], constants: Value, flags: Value
     ) -> None:
         """Finish all channels of one pixel, which lies at these addresses in the `maps`."""
+        if self.pooling == 0 and (size := self.trunk[0][2:]):
+            source = source._replace(pixels=_unrolled(code, source, *size))
         for channel, count in code.chunks(self.channels, lanes):
             rows = (code.at(constants, (channel, 4), (row, 4 * self.channels)) for row in itertools.count())
-            _Vector(code, channel, vector(F32, count), iter(maps), rows, flags).finish(self, source)
+            _Vector(code, channel, vector(F32, count), iter(maps), rows, flags, self.is_finite).finish(self, source)
 
 
 @dataclass
@@ -85,11 +114,14 @@ class _Vector:
     maps: Iterator[Value]
     constants: Iterator[Value]
     flags: Value
+    is_finite: bool
 
     def finish(self, epilogue: Epilogue, source: Source) -> None:
         trunk, place = epilogue.trunk, epilogue.pooling
         if place is None:
             x = self._through(trunk, self._start(source.address, source.element))
+        elif source.pixels:
+            x = self._through(trunk[1:], self._largest(source))
         else:
             x = self._through(trunk[place + 1 :], self._pooled(source, trunk[:place], is_max=trunk[place][1]))
         if epilogue.keeps_floats:
@@ -98,10 +130,13 @@ class _Vector:
             encode = self._signs if op is Sign else self._codes
             self._store(encode(self._through(kinds, x), bits, *options), bits)
 
+    def _sums(self, address: Value, element: ir.Type) -> Value:
+        size = 2 if element == I16 else 4
+        return self.code.read(vector(element, self.kind.count), self.code.at(address, (self.channel, size)))
+
     def _start(self, address: Value, element: ir.Type) -> Value:
-        code, size = self.code, 2 if element == I16 else 4
-        x = code.read(vector(element, self.kind.count), code.at(address, (self.channel, size)))
-        return x if element == F32 else code.sitofp(x, self.kind)
+        x = self._sums(address, element)
+        return x if element == F32 else self.code.sitofp(x, self.kind)
 
     def _constant(self) -> Value:
         return self.code.read(self.kind, next(self.constants))
@@ -122,6 +157,14 @@ class _Vector:
                 x = clamp(code, x, *options) if op is Clamp else CURVES[options[0]](code, x)
         return x
 
+    def _largest(self, source: Source) -> Value:
+        code, values = self.code, [self._sums(address, source.element) for address in source.pixels]
+        if source.element != F32:
+            return code.sitofp(reduce(lambda a, b: code.select(code.icmp_signed(">", b, a), b, a), values), self.kind)
+        largest = reduce(lambda a, b: code.select(code.fcmp_ordered(">", b, a), b, a), values)
+        has_nan = reduce(code.or_, map(partial(code.fcmp_unordered, "uno"), values[::2], [*values[1::2], values[0]]))
+        return code.select(has_nan, filled(self.kind, math.nan), largest)
+
     def _pooled(self, source: Source, before: Sequence[Kind], *, is_max: bool) -> Value:
         """Each row of the window is reduced first, which keeps a large mean accurate."""
         code, nothing = self.code, filled(self.kind, -math.inf if is_max else 0)
@@ -130,8 +173,7 @@ class _Vector:
             if not is_max:
                 return code.fadd(result, x)
             larger = code.select(code.fcmp_ordered(">", x, result), x, result)
-            is_a_number = source.element != F32 and all(kind[0] in (Affine, Clamp, PReLU) for kind in before)
-            return larger if is_a_number else code.select(code.fcmp_unordered("uno", x, x), x, larger)
+            return larger if self.is_finite else code.select(code.fcmp_unordered("uno", x, x), x, larger)
 
         with code.loop(source.size[0], total := [nothing]) as row:
             start = code.at(source.address, (row, source.strides[0]))
@@ -146,20 +188,22 @@ class _Vector:
     def _codes(self, x: Value, bits: int, low: int, high: int, zero_point: int) -> Value:
         code, count = self.code, self.kind.count
         x = code.fmul(x, self._constant())
-        self._flag(HAS_NO_CODE, code.fcmp_unordered("uno", x, x))
+        if not self.is_finite:
+            self._flag(HAS_NO_CODE, code.fcmp_unordered("uno", x, x))
         nearest = code.fadd(clamp(code, x, low, high), filled(self.kind, ROUNDER))
         integers = code.trunc(code.bitcast(nearest, vector(I32, count)), vector(I8, count))
         return code.add(integers, filled(integers.type, zero_point))
 
-    def _signs(self, x: Value, bits: int, of_zero: int | None, meets_zeros: bool) -> Value:
+    def _signs(self, x: Value, bits: int, of_zero: int | None, meets_zeros: bool, is_total: bool) -> Value:
         """A bit is set for -1."""
         code, zero, codes = self.code, filled(self.kind, 0), vector(I8, self.kind.count)
-        relation, size = ("!=", 1.0) if of_zero is None else (">", _LARGEST_FOR_A_SIGN)
-        self._flag(HAS_NO_CODE, code.fcmp_unordered(relation, magnitude(code, x), filled(self.kind, size)))
+        relation, size = ("!=", 1.0) if of_zero is None else (">", Sign.LARGEST)
+        if of_zero is None or not (self.is_finite or is_total):
+            self._flag(HAS_NO_CODE, code.fcmp_unordered(relation, magnitude(code, x), filled(self.kind, size)))
         if bits == 1:
             if of_zero == 0:
                 self._flag(HAS_A_ZERO, code.fcmp_ordered("==", x, zero))
-            return code.fcmp_ordered("<=" if of_zero == -1 else "<", x, zero)
+            return code.fcmp_unordered("<=" if of_zero == -1 else "<", x, zero)
         first, second = {1: (">=", ">="), -1: (">", ">")}.get(of_zero or 0, (">=", ">"))
         return code.add(*(code.zext(code.fcmp_ordered(each, x, zero), codes) for each in (first, second)))
 

@@ -68,6 +68,7 @@ class Kernel:
     target: Target
     product: Product | None
     epilogue: Epilogue
+    prefetches: bool = False  # its maps of floats, which pays for those that are not in the workspace
 
     def write(self, function: ir.Function) -> None:
         """Give a function of `SIGNATURE` its body."""
@@ -130,7 +131,9 @@ class _Writer:
         self._prepare(product, images, rows, prepared)
         sums, extra = (code.add(prepared, self._field(name)) for name in ("sums_offset", "extra_offset"))
         area, tables = code.mul(rows.count, columns), map(self._field, ("places", "offsets", "starts", "weights"))
-        band = Band(code.mul(images.count, area), prepared, *tables, sums, extra)  # type: ignore[call-arg]
+        maps = range(1, 1 + self.kernel.epilogue.floats) if self.kernel.prefetches else []
+        floats = [code.at(x.address, (images.start, x.image), (top, x.row)) for x in map(self._map, maps)]
+        band = Band(code.mul(images.count, area), prepared, *tables, sums, extra, floats)  # type: ignore[call-arg]
         self._start(product, images, rows, band)
         product.multiply(code, band)
         strides = [code.mul(each, I64(product.pitch)) for each in (area, columns, I64(1))]
@@ -176,7 +179,7 @@ class _Writer:
 
     def _finish(self, source: _Map, element: ir.Type, images: _Range, rows: _Range) -> None:
         code, epilogue = self.code, self.kernel.epilogue
-        maps = [self._map(number) for number in range(1, 1 + epilogue.maps)]
+        maps = [self._map(number) for number in range(1, 1 + epilogue.floats + len(epilogue.branches))]
         by_row, by_column, constants, width = map(self._field, ("row_windows", "column_windows", "constants", "width"))
         lanes = max(self.kernel.target.width // 2, 8)  # two registers, whose signs fill whole bytes
 

@@ -13,6 +13,7 @@ from lightning_utils.binary.inference.passes.tidying import (
     forget_the_layout,
     merge_affines,
     move_shape_queries,
+    pool_first,
     remove_unused,
 )
 from lightning_utils.binary.inference.tracing import name_of
@@ -24,6 +25,8 @@ PASSES = (
     recognize_operations,
     remove_unused,
     move_shape_queries,
+    merge_affines,
+    pool_first,
     merge_affines,
     number_stretches,
     fuse_steps,

@@ -84,18 +84,19 @@ def _regions(result: fx.Node) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
 
 
 def _as_a_sign(source: fx.Node, nodes: list[fx.Node]) -> Sign | None:
-    """Try values of all sizes that the kernels take, and those at and between the constants."""
+    """Try values of all sizes, and those at and between the constants."""
     constants = torch.tensor([0, 1, *(abs(float(x)) for node in nodes for x in _constants(node))]).unique()
     between = (constants[1:] + constants[:-1]) / 2
-    sizes = torch.cat([torch.logspace(-30, 6, 1000), torch.arange(1, 1000) / 250, constants[1:], between])
-    sizes = sizes[sizes <= 1e6]
-    values = {source: (x := torch.cat([torch.zeros(1), sizes, -sizes])).clone()}
+    sizes = torch.cat([torch.logspace(-30, 39, 2000), torch.arange(1, 1000) / 250, constants[1:], between])
+    values = {source: (x := torch.cat([torch.tensor([0, torch.nan]), sizes, -sizes])).clone()}
     for node in nodes:
         args, kwargs = mapped(
             lambda each: values[each] if isinstance(each, fx.Node) else each, (node.args, node.kwargs)
         )
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     result, expected = values[nodes[-1]].flatten(), x.sign()
-    expected[0] = result[0].sign()
+    expected[:2] = torch.tensor([result[0].sign(), -1])
     # `x + (sign(x) - x)` misses by a rounding error of `x`.
-    return Sign(int(expected[0])) if ((result - expected).abs() <= 2e-7 * (5 + x.abs())).all() else None
+    if not ((result - expected).abs() <= 2e-7 * (5 + x.abs()))[x.abs() <= Sign.LARGEST].all():
+        return None
+    return Sign(int(expected[0]), is_total=torch.equal(result, expected))

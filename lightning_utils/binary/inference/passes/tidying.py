@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from lightning_utils.binary.inference.ops import Affine, Op
+from lightning_utils.binary.inference.ops import Affine, Clamp, Conv, Op, Pool
 from lightning_utils.binary.inference.passes.editing import insert_shape, insert_size, operands, replace
 from lightning_utils.binary.inference.tracing import Method, expect, name_of, shape_of
 
@@ -40,6 +40,32 @@ def move_shape_queries(graph: fx.Graph) -> None:
                 shape = insert_size(node, torch.Size, insert_size(node, node.target.output_shape, shape, *others))
             for query in queries:
                 replace(query, shape)
+
+
+def pool_first(graph: fx.Graph) -> None:
+    """A maximum goes ahead of what keeps the order of values, which then has fewer to work on.
+
+    A real filter whose gain is negative is negated for that.
+    """
+    for node in list(graph.nodes):
+        while isinstance(node.target, Pool) and node.target.is_max and _keeps_the_order(before := operands(node)[0]):
+            before.target, node.target, before.meta["shape"] = node.target, before.target, node.meta["shape"]
+            node = before
+
+
+def _keeps_the_order(node: fx.Node) -> bool:
+    if len(node.users) > 1 or not isinstance(op := node.target, Affine | Clamp):
+        return False
+    if isinstance(op, Clamp) or (op.gain > 0).all():
+        return True
+    source, signs = operands(node)[0], op.gain.sign()
+    if not (
+        isinstance(conv := source.target, Conv) and conv.integers is None and len(source.users) == 1 and signs.all()
+    ):
+        return False
+    source.target = Conv(conv.weight * signs.view(-1, 1, 1, 1), conv.window, conv.groups)
+    node.target = Affine(op.gain.abs(), op.offset)
+    return True
 
 
 def merge_affines(graph: fx.Graph) -> None:

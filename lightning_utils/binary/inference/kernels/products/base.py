@@ -4,6 +4,7 @@ A *word* is the piece of a prepared pixel that one instruction multiplies with a
 outputs. No patch is copied: a table has each word's offset from the first pixel of its patch.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +27,7 @@ from lightning_utils.binary.inference.kernels.code import (
 )
 from lightning_utils.binary.inference.target import Target
 
-_CACHED_WEIGHTS = 20_000  # bytes that stay in the first-level cache while the pixels pass
+_CACHED_WEIGHTS = 12_288  # bytes that stay in the first-level cache while the pixels pass
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Band(NamedTuple):
     weights: Value
     sums: Value
     scratch: Value
+    floats: list[Value]  # the same pixels in the maps that the epilogue then reads or writes
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Product(ABC):
     @property
     def largest_tile(self) -> tuple[int, int]:
         """How many vectors of weights are taken at a time, and how many totals there may be."""
-        return (4, 24) if self.target.registers == 32 else (2, 12)
+        return 4, 20 if self.target.registers == 32 else 9
 
     @cached_property
     def vectors(self) -> int:
@@ -232,11 +234,9 @@ class Product(ABC):
                 count = code.smaller(length, code.at(steps, (stretch, -length))) if steps % length else length
                 offsets, weights = code.at(band.offsets, (word, 4)), code.at(block, (word, vectors * width))
                 with code.loop(tiles) as tile:
-                    places, here = (
-                        code.at(band.places, (tile, 4 * self.rows)),
-                        code.at(sums, (tile, self.rows * self.pitch)),
-                    )
-                    patches = [code.add(prepared, code.read_index(places, 4 * row)) for row in range(self.rows)]
+                    patches = [code.add(prepared, self._place(code, band, tile, row)) for row in range(self.rows)]
+                    self._prefetch(code, band, code.mul(tile, I64(self.rows)), first, vectors)
+                    here = code.at(sums, (tile, self.rows * self.pitch))
                     targets = [
                         code.add(here, I64(row * self.pitch + column * self.lanes * self.sum_size))
                         for row in range(self.rows)
@@ -246,6 +246,19 @@ class Product(ABC):
                         self._tile(code, patches, offsets, weights, targets, count), targets, strict=True
                     ):
                         self.close(code, totals, target, plane)
+
+    def _prefetch(self, code: Code, band: Band, pixel: Value, first: Value, vectors: int) -> None:
+        """Those maps then come from memory while the products are computed."""
+        for address in band.floats:
+            start = code.at(address, (pixel, 4 * self.layer.outputs), (first, 4 * self.lanes))
+            for row, line in itertools.product(range(self.rows), range(0, 4 * vectors * self.lanes, 64)):
+                code.prefetch(code.add(start, I64(4 * row * self.layer.outputs + line)))
+
+    def _place(self, code: Code, band: Band, tile: Value, row: int) -> Value:
+        """A last tile may run beyond the pixels. Floats repeat the last one there, since stale bytes would be slow."""
+        pixel = code.at(row, (tile, self.rows))
+        pixel = code.smaller(pixel, code.sub(band.pixels, I64(1))) if self.sum_type == F32 else pixel
+        return code.read_index(code.at(band.places, (pixel, 4)))
 
     def _tile(
         self, code: Code, patches: list[Value], offsets: Value, weights: Value, sums: list[Value], steps: Value

@@ -59,10 +59,6 @@ class DotBytes(Product):
 class PairedBytes(DotBytes):
     """For other x86, where a pair of products fits 16 bits. It is widened at once."""
 
-    @property
-    def largest_tile(self) -> tuple[int, int]:
-        return (4, 24) if self.target.registers == 32 else (2, 10)
-
     def pairs(self, code: Code, word: Value, weights: Value) -> Value:
         name = "x86.avx2.pmadd.ub.sw" if self.target.width == 32 else "x86.avx512.pmaddubs.w.512"
         return code.intrinsic(name, vector(I16, 2 * self.lanes), as_bytes(code, word), as_bytes(code, weights))
@@ -74,10 +70,6 @@ class PairedBytes(DotBytes):
 
 class SmallBytes(PairedBytes):
     """Where many pairs fit, they are widened only after as many."""
-
-    @property
-    def largest_tile(self) -> tuple[int, int]:
-        return (4, 24) if self.target.registers == 32 else (2, 12)
 
     @property
     def longest(self) -> int:  # type: ignore[override]

@@ -118,6 +118,7 @@ class Mismatches(WordPopcount):
                     band.weights, (first, 3 * triples * self.lanes), (stretch, 3 * length * vectors * self.lanes)
                 )
                 with code.loop(pairs) as pair:  # while these weights are in the first-level cache
+                    self._prefetch(code, band, code.mul(pair, I64(2)), first, vectors)
                     choices = code.at(band.scratch, (pair, 2 * self.scratch_size), (stretch, 6 * length))
                     sums = code.at(band.sums, (pair, 2 * self.pitch), (first, 2 * self.lanes))
                     self._subtract(code, self._look_up(code, tables, choices, filters, count, vectors), sums)

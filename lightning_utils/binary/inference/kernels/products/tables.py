@@ -47,7 +47,7 @@ class Tables(Product):
 
     @property
     def largest_tile(self) -> tuple[int, int]:
-        return (2, 8) if self.target.registers == 32 else (2, 4)
+        return 2, 4
 
     @property
     def planes(self) -> int:  # type: ignore[override]
@@ -152,7 +152,7 @@ class WideTables(Tables):
 
     @property
     def largest_tile(self) -> tuple[int, int]:
-        return 4, 12
+        return 2, 8
 
     def encoded(self, words: np.ndarray) -> np.ndarray:
         return self._nibbles(words) + np.arange(0, 64, 16, dtype=np.uint8)
