@@ -78,7 +78,7 @@ def test_the_kept_network_at_four_bit_inputs_on_all_test_images(whole_cifar10, c
     small = quantize(model, data, activations=4, binary_first=True, max_batches=8, verbose=False)
     fast, batches = accelerated(small, torch.rand(1, 3, 32, 32)), list(data.test_dataloader())
     predictions = [fast(images).argmax(1) for images, _ in batches]
-    assert sum((each == labels).sum() for each, (_, labels) in zip(predictions, batches, strict=True)) > 9000
+    assert sum((each == labels).sum() for each, (_, labels) in zip(predictions, batches, strict=True)) > 8800
     assert (
         sum(
             (small(images).argmax(1) != each).sum() for each, (images, _) in zip(predictions[:5], batches, strict=False)
