@@ -13,6 +13,7 @@ from lightning_utils.binary.helpers import (
     quantized_weights,
 )
 from lightning_utils.binary.inference.accelerate import accelerate
+from lightning_utils.binary.inference.library.export import export_library
 from lightning_utils.binary.inference.onnx.export import export_onnx
 from lightning_utils.binary.packing import load_packed, save_packed
 from lightning_utils.binary.quantizers import (
@@ -51,6 +52,7 @@ __all__ = [
     "binary_layers",
     "binary_parameter_groups",
     "binary_summary",
+    "export_library",
     "export_onnx",
     "layer_quantizers",
     "load_packed",

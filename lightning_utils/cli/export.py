@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_utils._common.errors import ExistingFileError, UsageError, warn
 from lightning_utils._common.files import filesystem_of
+from lightning_utils.binary.inference.library.export import SUFFIXES, target_named, write_library
 from lightning_utils.binary.inference.onnx.export import write_onnx
 from lightning_utils.binary.inference.scorer import Scorer
 from lightning_utils.binary.packing import is_packed, pack_state
@@ -19,14 +20,22 @@ from lightning_utils.cli.parser import Request
 
 
 def export(request: Request) -> None:
-    """Write a packed file or, to a name that ends in `.onnx`, the whole network."""
+    """Write a packed file or, to a name that ends in `.onnx` or `.o`, the whole network."""
     given, path = request.given, request.given.file
-    is_onnx, unused = path.lower().endswith(".onnx"), vars(given).keys() - {"checkpoint", "file", "weights_only"}
-    if refused := sorted(
-        name for name in unused if not is_onnx or (name in ("weights", "ckpt_path") and request.is_typed(name))
-    ):
-        raise UsageError(f"`export` to {path} has no use for {', '.join(refused)}. Leave that out.")
+    is_onnx, is_library = path.lower().endswith(".onnx"), path.lower().endswith(SUFFIXES)
+    unused = vars(given).keys() - {"checkpoint", "file", "weights_only", *["target"] * is_library}
+    if is_onnx or is_library:
+        unused = {name for name in unused if name in ("weights", "ckpt_path", "target") and request.is_typed(name)}
+    if unused:
+        raise UsageError(f"`export` to {path} has no use for {', '.join(sorted(unused))}. Leave that out.")
+    target = target_named(given.get("target", "native")) if is_library else None
     source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()
+    if target is not None:
+        flash, workspace = write_library(*scorer_in(request, source), path, target)
+        print(
+            f"{path} and its header are for {target.triple}: {flash:,} bytes of flash, and {workspace:,} of workspace"
+        )
+        return
     if is_onnx:
         write_onnx(*scorer_in(request, source), path, {})
     else:

@@ -29,7 +29,7 @@ _SUBCOMMANDS = {
     "test": "Score the test split.",
     "predict": "Write the class of each test image, or of new images.",
     "quantize": "Calibrate a trained network at 1 to 8 bits, and write it as a packed file.",
-    "export": "Write a checkpoint as a packed file or as ONNX.",
+    "export": "Write a checkpoint as a packed file, as ONNX, or as an object file for C.",
     "compare": "Score files on the test split, in PyTorch, in our engine and in ONNX Runtime, and time them.",
 }
 QUANTIZING = ("weights", "activations", "layers", "exclude", "binary_first", "binary_last", "max_batches")
@@ -174,7 +174,10 @@ def _parsers(words: list[str]) -> tuple[Parser, dict[str, Parser]]:
 def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
     if subcommand == "export":
         parser.add_argument("checkpoint", help="A checkpoint of a low-bit run, a packed file or a state dict.")
-        parser.add_argument("file", help="What to write: NAME.onnx, or else a packed file for `load_model`.")
+        parser.add_argument("file", help="What to write: NAME.onnx, NAME.o with NAME.h, or else a packed file.")
+        parser.add_argument(
+            "--target", default="native", help="For NAME.o: native, x86-64-linux, aarch64-linux, cortex-m4 or wasm32."
+        )
     if subcommand == "compare":
         parser.add_argument("files", nargs="+", help="Checkpoints, packed files or ONNX files.")
     if subcommand == "quantize":

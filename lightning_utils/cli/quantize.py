@@ -21,7 +21,7 @@ def write_quantized(request: Request) -> None:
     given, path = request.given, request.given.file
     if typed := [x for x in request.words if x.startswith(("--trainer", "--ckpt_path", "--return_predictions"))]:
         raise UsageError(f"`quantize` runs no Trainer, and has no use for {typed[0]}. Leave that out.")
-    if path.lower().endswith(".onnx") or path == given.checkpoint:
+    if path.lower().endswith((".onnx", ".o", ".obj")) or path == given.checkpoint:
         raise UsageError(f"`quantize` writes a new packed file, which `export` can then take. Do not name it {path}.")
     check_may_write(path)
     source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx.proxy import TraceError
 
 from lightning_utils.binary.inference.engine import NoCodeError, compiled
@@ -40,15 +40,7 @@ class Traced(NamedTuple):
     @torch.no_grad()
     def of(cls, module: nn.Module, example: Sequence[Any]) -> "Traced":
         """Raises what the module's code raises when it is traced, or a `TraceError` with a reason."""
-        if not all(isinstance(x, Tensor | int | float | str | None) for x in example):
-            raise TraceError("it takes other arguments than tensors, numbers and text")
-        module = _own_copy(module)
-        expected, graph = module(*copies(example)), trace(module, copies(example))
-        try:
-            result = as_network(graph)(*(x for x in example if isinstance(x, Tensor)))
-            torch.testing.assert_close(result, expected, equal_nan=True)
-        except (AssertionError, TypeError):
-            raise TraceError("its graph gives another result, as if it kept a state or drew random numbers") from None
+        module, graph, expected = checked_graph(module, example)
         has_maps = any(isinstance(x, Tensor) and x.ndim > 2 for x in leaves(expected))
         layouts = [_layouts_of(module, example, x) for x in (torch.contiguous_format, torch.channels_last) if has_maps]
         return cls(*optimized(graph), _form_of(example), layouts)
@@ -59,6 +51,22 @@ class Traced(NamedTuple):
             return output
         are_last = iter(self.layouts[any(map(_is_channels_last, tensors))])
         return mapped(lambda x: _in_layout(x, next(are_last, False)), output)
+
+
+def checked_graph(
+    module: nn.Module, example: Sequence[Any], *, is_fixed: bool = False
+) -> tuple[nn.Module, fx.Graph, Any]:
+    """A copy of the module, its graph, and the result that both give. If it `is_fixed`, no other size will come."""
+    if not all(isinstance(x, Tensor | int | float | str | None) for x in example):
+        raise TraceError("it takes other arguments than tensors, numbers and text")
+    module = _own_copy(module)
+    expected, graph = module(*copies(example)), trace(module, copies(example), is_fixed=is_fixed)
+    try:
+        result = as_network(graph)(*(x for x in example if isinstance(x, Tensor)))
+        torch.testing.assert_close(result, expected, equal_nan=True)
+    except (AssertionError, TypeError):
+        raise TraceError("its graph gives another result, as if it kept a state or drew random numbers") from None
+    return module, graph, expected
 
 
 def _own_copy(module: nn.Module) -> nn.Module:

@@ -43,6 +43,16 @@ def _axis(window: Window, axis: int, length: int, count: int) -> tuple[np.ndarra
     return sources, stride, is_padded[is_new], is_new.cumsum() - 1
 
 
+def lead_of(fields: Fields, input_row: int, output_row: int) -> int:
+    """How far an input must start ahead of an output, so that no band writes over a row that a later one reads."""
+    sources, windows, rows = (np.asarray(fields[name]) for name in ("source_rows", "row_windows", "band_rows"))
+    lowest = np.minimum.accumulate(np.where(sources < 0, sources.max(), sources)[::-1])[::-1]
+    starts = np.arange(int(rows), len(windows), int(rows))
+    return int(
+        (starts * output_row - lowest[windows[starts, 0] * fields["stride"]].astype(int) * input_row).max(initial=0)
+    )
+
+
 def convolution_fields(
     product: Product, window: Window, by_tap: np.ndarray, size: Pair, windows: list[np.ndarray], images: int, parts: int
 ) -> Fields:
@@ -50,10 +60,20 @@ def convolution_fields(
     rows, columns = (int(each[-1, 1]) for each in windows)
     source_rows, stride, row_patterns, row_borders = _axis(window, 0, size[0], rows)
     source_columns, step, column_patterns, column_borders = _axis(window, 1, size[1], columns)
-    row_size, pixel = len(source_columns) * product.pixel_size, product.pitch + product.scratch_size
+    if not product.has_borders:
+        row_patterns, column_patterns, row_borders, column_borders = (
+            row_patterns[:1],
+            column_patterns[:1],
+            0 * row_borders,
+            0 * column_borders,
+        )
+    row_size, pixel = len(source_columns) * product.pixel_size, product.pitch
 
     # A band is some rows of one image, or some whole images. All are about equal, and their number suits the parts.
-    whole, height = len(source_rows) * row_size + rows * columns * pixel, len(windows[0])
+    whole, height = (
+        len(source_rows) * row_size + rows * columns * pixel + product.scratch_size(rows * columns),
+        len(windows[0]),
+    )
     bands = rounded_up(-(-images * whole // product.target.band_size), parts)
     band_images, band_rows = max(-(-images // bands), 1), -(-height // -(-bands // images))
     ends = windows[0][np.minimum(np.arange(0, height, band_rows) + band_rows, height) - 1, 1]
@@ -87,7 +107,7 @@ def convolution_fields(
         "places": places.astype(np.int32),
         "offsets": product.offsets(taps).astype(np.int32),
         "starts": product.starts().astype(np.int32),
-        "scratch_size": extra_offset + rounded_up(len(places) * product.scratch_size, 64),
+        "scratch_size": extra_offset + rounded_up(product.scratch_size(len(places)), 64),
         "sums_offset": sums_offset,
         "extra_offset": extra_offset,
     }

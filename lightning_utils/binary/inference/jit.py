@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import binding, ir
-from torch import Tensor
 
 from lightning_utils.binary.inference.kernels.code import I32, I64, Code, Value
-from lightning_utils.binary.inference.kernels.kernel import FIELDS, FIRST_TENSOR, SIGNATURE, Kernel
+from lightning_utils.binary.inference.kernels.kernel import FIELDS, Kernel, Map
 from lightning_utils.binary.inference.schedule import Schedule
 from lightning_utils.binary.inference.target import TARGETS, Target
-from lightning_utils.binary.inference.workspace import Buffer
+from lightning_utils.binary.inference.workspace import FIRST_TENSOR, FLAGS, Buffer
 
+_KERNEL = ir.FunctionType(ir.VoidType(), [I64] * 5)  # the record, the slots' addresses, images, part, parts
 _PARALLEL = ir.FunctionType(ir.VoidType(), [I64] * 3)  # the first part, the end of the parts, and an address
 _JOB = ("images", "group", "parts", "calls", "call_count", "strides", "slot_count", "parallel_for")
-_lock = threading.Lock()  # LLVM compiles one module at a time
+lock = threading.Lock()  # LLVM compiles one module at a time
 _engines: list[Any] = []  # which own the machine code
 
 
@@ -40,7 +40,7 @@ class Runnable:
             )
             rows.append([compiled_kernel(kernel), self._records[-1].ctypes.data, parts])
         buffers = [x if isinstance(x, Buffer) else None for x in (*schedule.inputs, *schedule.outputs)]
-        own = [(0, 0), (0, schedule.workspace_size), (0, schedule.scratch_size), (2, 0)]  # by image, and by part
+        own = [(0, 0), (0, schedule.workspace_size), (2, 0)]  # by image, and by part
         strides = [*own, *((0 if buffer is None else buffer.size, 0) for buffer in buffers)]
         self._tables = [np.array(each, np.int64) for each in (rows, strides)]
         calls, by_slot = (table.ctypes.data for table in self._tables)
@@ -64,14 +64,27 @@ class Runnable:
     def __call__(self, images: int, addresses: Sequence[int]) -> bytearray:
         """Run on the inputs and outputs at these addresses, without Python's lock. Return each image's two flags."""
         schedule, flags = self.schedule, bytearray(2 * images + 1)
-        workspace = schedule.parts * schedule.workspace_size
-        memory: Tensor = torch.empty(
-            workspace + schedule.parts * schedule.scratch_size, dtype=torch.uint8, device="cpu"
-        )
-        own = 0, memory.data_ptr(), memory.data_ptr() + workspace, ctypes.addressof(ctypes.c_char.from_buffer(flags))
+        memory = torch.empty(schedule.parts * schedule.workspace_size, dtype=torch.uint8, device="cpu")
+        own = 0, memory.data_ptr(), ctypes.addressof(ctypes.c_char.from_buffer(flags))
         if images and schedule.calls:
             self._run(array("q", (images, *self._job, *own, *addresses)).tobytes())
         return flags
+
+
+class _Record:
+    """In memory: an `int64` for each of the fields, and then five for each map."""
+
+    def __init__(self, code: Code) -> None:
+        self.code, (self.address, self.slots, self.images, self.part, self.parts) = code, code.function.args
+        self.flags = code.read(I64, self.slots, 8 * FLAGS)
+
+    def field(self, name: str) -> Value:
+        return self.code.read(I64, self.address, 8 * FIELDS.index(name))
+
+    def map(self, number: int) -> Map:
+        code = self.code
+        slot, offset, *strides = (code.read(I64, self.address, 8 * (len(FIELDS) + 5 * number + i)) for i in range(5))
+        return Map(code.add(code.read(I64, code.at(self.slots, (slot, 8))), offset), *strides)
 
 
 def _write_driver(run: ir.Function) -> None:
@@ -90,13 +103,13 @@ def _write_driver(run: ir.Function) -> None:
             with alone:
                 code.call(function, [I64(0), count, address])
 
-    code = Code(run.append_basic_block())
+    code = Code(run)
     job = dict(zip(_JOB, read(code, run.args[0], len(_JOB)), strict=True))
     in_parallel(code, job["parallel_for"], parts, job["parts"], run.args[0])
     code.ret_void()
 
     # Each part takes its groups of images through all calls. Its frame has the call, the images, and the slots.
-    code, (first, end, address) = Code(parts.append_basic_block()), parts.args
+    code, (first, end, address) = Code(parts), parts.args
     job = dict(zip(_JOB, read(code, address, len(_JOB)), strict=True))
     frame = code.ptrtoint(code.alloca(I64, code.add(job["slot_count"], I64(2))), I64)
     with code.loop(code.sub(end, first)) as index:
@@ -114,21 +127,28 @@ def _write_driver(run: ir.Function) -> None:
                 in_parallel(code, job["parallel_for"], bands, code.read(I64, call, 16), frame)
     code.ret_void()
 
-    code, (first, end, frame) = Code(bands.append_basic_block()), bands.args
+    code, (first, end, frame) = Code(bands), bands.args
     call, images = read(code, frame, 2)
     kernel, record, count = read(code, call, 3)
     with code.loop(code.sub(end, first)) as index:
         arguments = [record, code.add(frame, I64(16)), images, code.add(first, index), count]
-        code.call(code.inttoptr(kernel, SIGNATURE.as_pointer()), arguments)
+        code.call(code.inttoptr(kernel, _KERNEL.as_pointer()), arguments)
     code.ret_void()
+
+
+def machine_for(target: Target, **options: Any) -> binding.TargetMachine:
+    """What compiles for the target. Hold the `lock` while it works."""
+    _start_llvm()
+    features = ",".join(f"+{name}" for name in target.features)
+    system = binding.Target.from_triple(target.triple or binding.get_process_triple())
+    return system.create_target_machine(target.cpu, features, opt=2, **options)
 
 
 def _compiled(write: Callable[[ir.Function], None], signature: ir.FunctionType, target: Target) -> int:
     """A function's address."""
     write(ir.Function(module := ir.Module(), signature, "main"))
-    with _lock:
-        features = ",".join(f"+{name}" for name in target.features)
-        machine = _host().create_target_machine(features=features, opt=2, jit=True)
+    with lock:
+        machine = machine_for(target, jit=True)
         engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
         engine.finalize_object()
         _engines.append(engine)
@@ -138,7 +158,7 @@ def _compiled(write: Callable[[ir.Function], None], signature: ir.FunctionType, 
 @cache
 def compiled_kernel(kernel: Kernel) -> int:
     """Its address."""
-    return _compiled(kernel.write, SIGNATURE, kernel.target)
+    return _compiled(lambda function: kernel.write(code := Code(function), _Record(code)), _KERNEL, kernel.target)
 
 
 @cache
@@ -147,17 +167,16 @@ def _compiled_driver() -> int:
 
 
 @cache
-def _host() -> binding.Target:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
+def _start_llvm() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_a_fork)
-    return binding.Target.from_triple(binding.get_process_triple())
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_after_a_fork)
 
 
 def _after_a_fork() -> None:
     """The threads of torch do not survive a fork, and it would wait for them for ever. Its DataLoader does the same."""
-    _lock.release()
+    lock.release()
     torch.set_num_threads(1)
 
 

@@ -24,6 +24,7 @@ CURVES: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "hardswish": functional.hardswish,
     "hardsigmoid": functional.hardsigmoid,
+    "pixels": lambda x: x / 255,
 }
 
 

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from lightning_utils.binary.inference.geometry import Fields, convolution_fields, map_fields
+from lightning_utils.binary.inference.geometry import Fields, convolution_fields, lead_of, map_fields
 from lightning_utils.binary.inference.kernels.epilogue import Epilogue, kind_of
-from lightning_utils.binary.inference.kernels.kernel import ABSOLUTE, FIRST_TENSOR, WORKSPACE, Kernel
+from lightning_utils.binary.inference.kernels.kernel import Kernel
 from lightning_utils.binary.inference.kernels.products import Layer, Product, product_for
 from lightning_utils.binary.inference.network import Network, Node, Step, Value
 from lightning_utils.binary.inference.ops import (
@@ -27,7 +27,7 @@ from lightning_utils.binary.inference.ops import (
     Sign,
 )
 from lightning_utils.binary.inference.target import Target
-from lightning_utils.binary.inference.workspace import Buffer, place
+from lightning_utils.binary.inference.workspace import CONSTANT, FIRST_TENSOR, WORKSPACE, Buffer, place
 
 _GROUP_SIZE = 2**20  # bytes of workspace, which stays in the cache while a group of images passes through all steps
 _MOST_IN_A_GROUP = 96
@@ -59,7 +59,7 @@ class Schedule:
     """The calls for a group of up to so many `images`. A batch is cut into `parts`, and each part into such groups.
 
     Args:
-        workspace_size: The bytes for one part, like `scratch_size`.
+        workspace_size: The bytes for one part.
         inputs: For each of the network's, its buffer if a kernel reads it.
         outputs: For each of the network's, its buffer, or the size that it is.
     """
@@ -68,7 +68,6 @@ class Schedule:
     images: int
     parts: int
     workspace_size: int
-    scratch_size: int
     inputs: list[Buffer | None]
     outputs: list[Any]
 
@@ -86,6 +85,11 @@ class _View(NamedTuple):
         """A gate's one pixel serves for all."""
         column = buffer.pixel_size * (buffer.sides != (1, 1))
         return cls(buffer, 4 * channel, buffer.sides[1] * column, column)
+
+    def operand(self, channels: int) -> Operand:
+        if self.buffer is None:
+            return Operand(CONSTANT, np.zeros(channels, np.float32), 0, 0, 0)
+        return Operand(self.buffer.slot, self.buffer.offset + self.start, self.buffer.size, self.row, self.column)
 
 
 class _Task(NamedTuple):
@@ -106,38 +110,57 @@ class _Task(NamedTuple):
 
 
 def lower(
-    network: Network, shapes: Sequence[Any], target: Target, threads: int = 1, *, zeros: bool = False
+    network: Network,
+    shapes: Sequence[Any],
+    target: Target,
+    threads: int = 1,
+    *,
+    zeros: bool = False,
+    input_bits: int = 32,
 ) -> Schedule:
     """`shapes` has the shape of each input or, for a size, its value. With `zeros`, any sign that can be 0 may be.
+
+    With 8 `input_bits` the input is an image's bytes, which only a step without a convolution can read.
 
     Raises:
         OtherInputError: If the network does not hold for these shapes.
     """
     lowering = _Lowering(network, shapes, target, zeros)
+    if input_bits != 32:
+        lowering.buffer(network.inputs[0], input_bits)
     for node in network.nodes:
         lowering.add(node)
     buffers, tasks = lowering.buffers, lowering.tasks
     if len(batches := {buffer.shape[0] for buffer in buffers.values()}) != 1:
         raise OtherInputError("its inputs have different batch sizes")
-    (batch,), workspace = batches, place([x for x in dict.fromkeys(buffers.values()) if x.slot == WORKSPACE])
+    (batch,), sizes = batches, {buffer: buffer.size for buffer in buffers.values() if buffer.slot == WORKSPACE}
 
     # Threads take their own images where those share out evenly, and else their own bands of each step.
     parts = max(min(threads, batch * sum(task.work for task in tasks) // _LEAST_WORK_FOR_A_THREAD), 1)
     within = 1 if batch % parts == 0 or batch >= 8 * parts else parts
     share, most = (
         max(-(-batch // (parts // within)), 1),
-        min(max(_GROUP_SIZE * within // (workspace + 1), 1), _MOST_IN_A_GROUP),
+        min(max(_GROUP_SIZE * within // (place(sizes) + 1), 1), _MOST_IN_A_GROUP),
     )
     images = -(-share // -(-share // most))
     calls = [
         _call(task, target, images, min(within, images * task.work // _LEAST_WORK_FOR_A_THREAD or 1)) for task in tasks
     ]
+    for number, (call, task) in enumerate(zip(calls, tasks, strict=True)):
+        if task.step.conv and images == call.parts == 1:  # so the bands run in order
+            _write_over_the_input(task, call.fields, number)
+    scratches = [
+        Buffer((1, call.parts * int(call.fields.get("scratch_size", 0))), 8, first=i, last=i)
+        for i, call in enumerate(calls)
+    ]
+    workspace_size = place({**{x: images * size for x, size in sizes.items()}, **{x: x.size for x in scratches}})
+    for call, task, scratch in zip(calls, tasks, scratches, strict=True):
+        call.maps.extend(view.operand(task.step.channels) for view in (*task.views, _View.of(scratch)))
     return Schedule(
         calls,
         images,
         parts // within,
-        workspace * images,
-        max((call.parts * int(call.fields.get("scratch_size", 0)) for call in calls), default=0),
+        workspace_size,
         [buffers.get(value) for value in network.inputs],
         [buffers.get(value) or lowering.known[value] for value in network.outputs],
     )
@@ -163,19 +186,19 @@ class _Lowering:
         if any(0 in shape[1:] for shape in given):
             raise OtherInputError("the image is empty")
         self.known.update(dict.fromkeys(node.outputs, op.output_shape(*map(tuple, given))))
-        sources = [self._buffer(value) for value in node.inputs]
+        sources = [self.buffer(value) for value in node.inputs]
         if isinstance(op, Step):
             self._add_step(op, node, sources)
         elif isinstance(op, Concat):
-            self._add_concat(op, sources, self._buffer(node.outputs[0]))
+            self._add_concat(op, sources, self.buffer(node.outputs[0]))
         elif sources[0].sides == (1, 1) and node.outputs[0] not in self.slots:
             self.buffers[node.outputs[0]] = sources[0]
         else:  # each pixel's channels are spread out, since features have the channels first
             (source,), pixels = sources, math.prod(sources[0].sides)
-            views = [_View(source, 0, source.pixel_size, 4), _View(self._buffer(node.outputs[0]), 0, 4, 4 * pixels)]
+            views = [_View(source, 0, source.pixel_size, 4), _View(self.buffer(node.outputs[0]), 0, 4, 4 * pixels)]
             self._append(_Task(Step(1), (pixels, source.shape[1]), views))
 
-    def _buffer(self, value: Value, bits: int = 32) -> Buffer:
+    def buffer(self, value: Value, bits: int = 32) -> Buffer:
         if value not in self.buffers:
             self.buffers[value] = Buffer(
                 tuple(self.known[value]), bits, self.slots.get(value, WORKSPACE), len(self.tasks)
@@ -189,7 +212,7 @@ class _Lowering:
         self.tasks.append(task)
 
     def _add_step(self, step: Step, node: Node, sources: list[Buffer]) -> None:
-        outputs = [self._buffer(node.outputs[0])] if step.keeps_floats else []
+        outputs = [self.buffer(node.outputs[0])] if step.keeps_floats else []
         if outputs and len(sources) > 1 and sources[1].size == outputs[0].size and sources[1] is not sources[0]:
             outputs[0].over = sources[1]
         for value, branch in zip(node.outputs[step.keeps_floats :], step.branches, strict=True):
@@ -199,7 +222,7 @@ class _Lowering:
             if self.zeros and isinstance(encode, Sign) and encode.of_zero == 0:
                 encode = replace(encode, meets_zeros=True)
             self.encodes[value] = encode
-            outputs.append(self._buffer(value, product_for(self.target, _layer(conv, encode)).stored_bits))
+            outputs.append(self.buffer(value, product_for(self.target, _layer(conv, encode)).stored_bits))
         bits = tuple(buffer.bits for buffer in outputs[step.keeps_floats :])
         views = [_View.of(buffer) for buffer in (*sources, *outputs)]
         self._append(_Task(step, sources[0].sides, views, self.encodes.get(node.inputs[0]), bits))
@@ -210,6 +233,14 @@ class _Lowering:
             if count:
                 self._append(_Task(Step(count), output.sides, [view, _View.of(output, channel)]))
             channel += count
+
+
+def _write_over_the_input(task: _Task, fields: Fields, number: int) -> None:
+    """A convolution's largest output may take the place of the rows of its input that it is done with."""
+    source, *others = (view.buffer for view in task.views if view.buffer)
+    output = max((each for each in others if each.first == number), key=lambda each: each.size)
+    if source.last == number and source not in others and output.over is None:
+        output.behind = source, lead_of(fields, *(each.size // each.sides[0] for each in (source, output)))
 
 
 def _layer(conv: Conv, encode: Encode | None) -> Layer:
@@ -243,14 +274,14 @@ def _call(task: _Task, target: Target, images: int, parts: int) -> Call:
     epilogue = Epilogue(
         step.channels, trunk, step.keeps_floats, tuple(zip(task.bits, branches, strict=True)), is_finite
     )
-    maps = [
-        Operand(ABSOLUTE, np.zeros(step.channels, np.float32), 0, 0, 0)
-        if buffer is None
-        else Operand(buffer.slot, buffer.offset * images + start, buffer.size, row, column)
-        for buffer, start, row, column in task.views
-    ]
-    prefetches = epilogue.pooling is None and any(each.slot != WORKSPACE for each in maps[1:])
-    return Call(Kernel(target, product, epilogue, prefetches), fields, maps, parts)
+    source, *others = (view.buffer for view in task.views)
+    prefetches = conv is not None and epilogue.pooling is None and any(x and x.slot != WORKSPACE for x in others)
+    return Call(
+        Kernel(target, product, epilogue, prefetches and target.triple is None, source.bits if source else 32),
+        fields,
+        [],
+        parts,
+    )
 
 
 def _constant(step: Step, name: Any, make: Callable[[], np.ndarray]) -> np.ndarray:

@@ -118,7 +118,7 @@ class _Value(fx.Proxy):
             super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        if isinstance(self.example, Tensor):
+        if isinstance(self.example, Tensor) and not self.tracer.is_fixed:
             raise TraceError("it calls `len` on a tensor, where `x.shape[0]` can be traced")
         return len(self.example)
 
@@ -144,8 +144,9 @@ class _Value(fx.Proxy):
 
 
 class _Tracer(GraphAppendingTracer):
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, is_fixed: bool) -> None:
         super().__init__(fx.Graph())
+        self.is_fixed = is_fixed
         self.owners = {weight.data_ptr(): name.rpartition(".")[0] for name, weight in module.named_parameters()}
         self.has_squeezed, self.modules = False, [""]
         self._alive: weakref.WeakValueDictionary[int, _Value] = weakref.WeakValueDictionary()
@@ -230,13 +231,13 @@ class _Tracer(GraphAppendingTracer):
         return (value[index] for index in range(len(value.example)))
 
 
-def trace(module: nn.Module, example: Sequence[Any]) -> fx.Graph:
+def trace(module: nn.Module, example: Sequence[Any], *, is_fixed: bool = False) -> fx.Graph:
     """The graph of `module`, with a placeholder for each tensor among its arguments. Nobody else may use it meanwhile.
 
     Raises:
         Exception: Whatever the model's code raises when it meets a proxy, or a `TraceError` with a reason.
     """
-    tracer = _Tracer(module)
+    tracer = _Tracer(module, is_fixed)
     graph = tracer.graph
     arguments = [tracer.value(graph.placeholder("input"), x.clone()) if isinstance(x, Tensor) else x for x in example]
     with ExitStack() as hooks:

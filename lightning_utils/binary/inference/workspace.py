@@ -1,11 +1,13 @@
-"""Where the maps between the steps lie. One takes the place of another whose last reader has run."""
+"""Where the maps between the steps lie, and their scratch. Two share a place if no call needs both."""
 
 import math
 from dataclasses import dataclass
 
 from lightning_utils.binary.inference.kernels.code import rounded_up
-from lightning_utils.binary.inference.kernels.kernel import WORKSPACE
 from lightning_utils.binary.inference.ops import Pair, Shape, pair
+
+# A map's address is an offset from that of its slot. The network's inputs and outputs have the slots after these.
+CONSTANT, WORKSPACE, FLAGS, FIRST_TENSOR = range(4)
 
 
 @dataclass(eq=False)
@@ -14,8 +16,9 @@ class Buffer:
 
     Args:
         first: The number of the first call that writes it, and `last` that of the last that reads it.
-        offset: Within the workspace of one image.
+        offset: Within the workspace.
         over: A shortcut that the same call reads, pixel for pixel, and whose place it may take.
+        behind: An input that the same call is the last to read, and by how many bytes that must start ahead.
     """
 
     shape: Shape
@@ -25,6 +28,7 @@ class Buffer:
     last: int = 0
     offset: int = 0
     over: "Buffer | None" = None
+    behind: "tuple[Buffer, int] | None" = None
 
     @property
     def sides(self) -> Pair:
@@ -40,21 +44,21 @@ class Buffer:
         """The bytes of one image."""
         return math.prod(self.sides) * self.pixel_size
 
-    @property
-    def end(self) -> int:
-        return self.offset + rounded_up(self.size, 64)
 
-
-def place(buffers: list[Buffer]) -> int:
-    """Give each buffer, in the order of their writing, the lowest offset that is free. Return the bytes of all."""
-    alive: list[Buffer] = []
-    for buffer in buffers:
-        alive = [other for other in alive if other.last >= buffer.first]
-        if (over := buffer.over) in alive and over.last == buffer.first:
-            buffer.offset = over.offset
-        else:
-            for other in sorted(alive, key=lambda other: other.offset):
-                if other.offset < buffer.end:
-                    buffer.offset = max(buffer.offset, other.end)
-        alive.append(buffer)
-    return max((buffer.end for buffer in buffers), default=0)
+def place(sizes: dict[Buffer, int]) -> int:
+    """Give each buffer of so many bytes the lowest offset that is free, the largest first. Return the bytes of all."""
+    chains: dict[Buffer, list[Buffer]] = {}  # of buffers that take each other's place
+    for buffer in sorted(sizes, key=lambda buffer: buffer.first):
+        takes_over = (over := buffer.over) in chains and over.last == buffer.first
+        chains[buffer] = [*chains.pop(over), buffer] if takes_over and over else [buffer]
+    placed: list[tuple[Buffer, Buffer]] = []  # the first and the last of each chain
+    for last, chain in sorted(chains.items(), key=lambda each: -sizes[each[0]]):
+        offset, size = 0, rounded_up(sizes[last], 64)
+        for other, others_last in sorted(placed, key=lambda each: each[0].offset):
+            if other.first <= last.last and chain[0].first <= others_last.last and other.offset < offset + size:
+                lead = other.behind[1] if other.behind and other.behind[0] is last else sizes[other]
+                offset = max(offset, other.offset + rounded_up(lead, 64))
+        placed.append((chain[0], last))
+        for buffer in chain:
+            buffer.offset = offset
+    return max((buffer.offset + rounded_up(size, 64) for buffer, size in sizes.items()), default=0)

@@ -136,10 +136,11 @@ def test_real_layers_and_means_give_the_same_bits_on_every_target(block, three_p
 
 
 def test_the_workspace_is_planned_by_lifetimes():
-    """Two maps of nibbles are alive at a time, and the map before the pooling is never stored."""
+    """A map of nibbles takes the place of the one before it, and the map before the pooling is never stored."""
     layers = [with_integers(nn.Conv2d(16, 16, 3, padding=1), SIGNS, range(16)) for _ in range(5)]
     network = network_of(nn.Sequential(*layers, nn.MaxPool2d(2)), torch.rand(1, 16, 8, 8))
-    assert lower(network, [(1, 16, 8, 8)], target.TARGETS[-1]).workspace_size == 2 * 16 * 8 * 8 // 2
+    schedule = lower(network, [(1, 16, 8, 8)], target.TARGETS[-1])
+    assert schedule.workspace_size == 16 * 8 * 8 // 2 + schedule.calls[1].fields["scratch_size"]
 
 
 def test_the_kernel_follows_the_cpus_features(monkeypatch):
@@ -147,7 +148,8 @@ def test_the_kernel_follows_the_cpus_features(monkeypatch):
         ("x86_64-pc-windows-msvc", target.TARGETS[0].features, "avx512-popcount"),
         ("x86_64-unknown-linux-gnu", ("avx2", "fma", "bmi2", "popcnt", "avx512f"), "avx2"),
         ("x86_64-unknown-linux-gnu", ("avx", "popcnt"), "portable"),
-        ("arm64-apple-darwin", ("neon",), "portable"),
+        ("arm64-apple-darwin", (), "neon"),
+        ("riscv64-unknown-linux-gnu", (), "portable"),
     ):
         monkeypatch.setattr(target.binding, "get_process_triple", triple.__str__)
         monkeypatch.setattr(target.binding, "get_host_cpu_features", dict.fromkeys(features, True).copy)

@@ -73,7 +73,7 @@ class Block(nn.Module):
             out += self.shortcut(x)
         out = self.pool(self.last(out))
         return (
-            torch.cat([out, out.clamp(-2, 2) * out.amax((2, 3), keepdim=True).clamp(0, 1).round()], 1)
+            torch.cat([out, out.clamp(-2, 2) * out.amax((2, 3), keepdim=True).mul(2**20).clamp(0, 1)], 1)
             if self.joins
             else out
         )

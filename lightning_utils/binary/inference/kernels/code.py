@@ -1,12 +1,13 @@
 """A few words for writing loops over vectors in LLVM's intermediate form. Addresses are plain integers."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 
-Value = Any  # a value of llvmlite, or an int for a constant of 64 bits
+Value = Any  # a value of llvmlite, or an int for a constant as wide as an address
 I1, I8, I16, I32, I64, F32 = *(ir.IntType(bits) for bits in (1, 8, 16, 32, 64)), ir.FloatType()
 
 
@@ -25,28 +26,54 @@ def rounded_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _value(number: Value) -> Value:
-    return I64(number) if isinstance(number, int) else number
+def _on_numbers(name: str, fold: Callable[[int, int], int], neutral: int | None = None) -> Any:
+    def method(code: "Code", a: Value, b: Value) -> Value:
+        if isinstance(b, int) and (isinstance(a, int) or b == neutral):
+            return fold(a, b) if isinstance(a, int) else a
+        return getattr(ir.IRBuilder, name)(code, code.number(a), code.number(b))
+
+    return method
 
 
 class Code(ir.IRBuilder):
-    """Appends instructions to a function."""
+    """Appends instructions to a new function, whose first argument is as wide as an address.
+
+    Arithmetic on Python's integers is done at once, so a kernel whose sizes are known gets no code for them.
+    """
+
+    add, sub, mul = (_on_numbers(name, getattr(operator, name), name == "mul") for name in ("add", "sub", "mul"))
+    udiv, urem = _on_numbers("udiv", operator.floordiv, 1), _on_numbers("urem", operator.mod)
+    shl, lshr = _on_numbers("shl", operator.lshift, 0), _on_numbers("lshr", operator.rshift, 0)
+
+    def __init__(self, function: ir.Function) -> None:
+        super().__init__(function.append_basic_block())
+        function.attributes.add("nounwind")
+        self.index = function.args[0].type
+
+    def number(self, value: Value) -> Value:
+        return self.index(value) if isinstance(value, int) else value
 
     def at(self, base: Value, *terms: tuple[Value, Value]) -> Value:
         """`base`, plus the product of each pair."""
         for index, stride in terms:
-            base = self.add(_value(base), self.mul(_value(index), _value(stride)))
-        return _value(base)
+            base = self.add(base, self.mul(index, stride))
+        return base
+
+    def _place(self, kind: ir.Type, address: Value, offset: int) -> tuple[Value, int]:
+        """A pointer and its alignment, which a microcontroller needs for floats."""
+        pointer = self.gep(self.inttoptr(address, I8.as_pointer()), [self.index(offset)], inbounds=True)
+        return self.bitcast(pointer, kind.as_pointer()), 4 if getattr(kind, "element", kind) == F32 else 1
 
     def read(self, kind: ir.Type, address: Value, offset: int = 0) -> Value:
-        return self.load(self.inttoptr(self.add(address, I64(offset)), kind.as_pointer()), align=1)
+        pointer, alignment = self._place(kind, address, offset)
+        return self.load(pointer, align=alignment)
 
     def read_index(self, address: Value, offset: int = 0) -> Value:
         """An `int32` of a table."""
-        return self.sext(self.read(I32, address, offset), I64)
+        return self.sext(self.read(I32, address, offset), self.index)
 
     def write(self, value: Value, address: Value, offset: int = 0) -> None:
-        self.store(value, self.inttoptr(self.add(address, I64(offset)), value.type.as_pointer()), align=1)
+        self.store(value, *self._place(value.type, address, offset))
 
     def prefetch(self, address: Value) -> None:
         """Into the second-level cache. Any address will do."""
@@ -58,10 +85,15 @@ class Code(ir.IRBuilder):
 
     def divided_up(self, a: Value, b: Value) -> Value:
         """The quotient of two positive numbers, rounded up."""
-        return self.udiv(self.at(a, (b, 1), (-1, 1)), _value(b))
+        return self.udiv(self.at(a, (b, 1), (-1, 1)), b)
+
+    def is_less(self, a: Value, b: Value) -> Value:
+        return self.icmp_signed("<", self.number(a), self.number(b))
 
     def smaller(self, a: Value, b: Value) -> Value:
-        return self.select(self.icmp_signed("<", _value(a), _value(b)), _value(a), _value(b))
+        if isinstance(a, int) and isinstance(b, int):
+            return min(a, b)
+        return self.select(self.is_less(a, b), self.number(a), self.number(b))
 
     def pick(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         """A vector of these `lanes` of both."""
@@ -84,28 +116,28 @@ class Code(ir.IRBuilder):
         whole, rest = divmod(total, size)
         if whole:
             with self.loop(whole, carried) as index:
-                yield self.mul(index, I64(size)), size
+                yield self.mul(index, size), size
         if rest:
-            yield I64(whole * size), rest
+            yield whole * size, rest
 
     @contextmanager
     def loop(self, count: Value, carried: list[Value] | None = None) -> Iterator[Value]:
-        """Repeat the block `count` times, and at least once.
+        """Repeat the block `count` times, which must be at least once.
 
         The block may replace the items of `carried`, and finds them again in its next round, as does the code after it.
         """
         if isinstance(count, int) and count == 1:
-            yield I64(0)
+            yield 0
             return
         carried = [] if carried is None else carried
-        before, body, starts = self.block, self.append_basic_block(), [I64(0), *carried]
+        before, body, starts = self.block, self.append_basic_block(), [*map(self.number, [0, *carried])]
         self.branch(body)
         self.position_at_end(body)
         index, *carried[:] = joins = [self.phi(value.type) for value in starts]
         yield index
-        ends = [self.add(index, I64(1)), *carried]
+        ends = [self.add(index, 1), *map(self.number, carried)]
         for join, start, end in zip(joins, starts, ends, strict=True):
             join.add_incoming(start, before)
             join.add_incoming(end, self.block)
-        self.cbranch(self.icmp_signed("<", ends[0], _value(count)), body, after := self.append_basic_block())
+        self.cbranch(self.icmp_signed("!=", ends[0], self.number(count)), body, after := self.append_basic_block())
         self.position_at_end(after)

@@ -71,4 +71,5 @@ CURVES: dict[str, Callable[[Code, Value], Value]] = {
     "tanh": lambda code, x: _polynomial(code, _sigmoid(code, x, 2), [-1, 2]),
     "hardswish": lambda code, x: code.fmul(x, _hardsigmoid(code, x)),
     "hardsigmoid": _hardsigmoid,
+    "pixels": lambda code, x: code.fdiv(x, filled(x.type, 255)),
 }

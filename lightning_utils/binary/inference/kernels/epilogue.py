@@ -14,7 +14,6 @@ from lightning_utils.binary.inference.kernels.code import (
     I8,
     I16,
     I32,
-    I64,
     Code,
     Value,
     filled,
@@ -64,7 +63,7 @@ class Source(NamedTuple):
 def _unrolled(code: Code, source: Source, size: Pair) -> list[Value]:
     """A window that overhangs the map repeats the pixel at its edge, which changes no maximum."""
     rows, columns = (
-        [0, *(code.mul(code.smaller(i, code.sub(inside, I64(1))), stride) for i in range(1, length))]
+        [0, *(code.mul(code.smaller(i, code.sub(inside, 1)), stride) for i in range(1, length))]
         for length, inside, stride in zip(size, source.size, source.strides, strict=True)
     )
     return [code.at(source.address, (row, 1), (column, 1)) for row in rows for column in columns]
@@ -89,6 +88,10 @@ class Epilogue:
         return sum(kind[0] is Combine for kind in self.trunk) + self.keeps_floats
 
     @property
+    def maps(self) -> int:
+        return self.floats + len(self.branches)
+
+    @property
     def pooling(self) -> int | None:
         """Its place in the trunk."""
         return next((place for place, kind in enumerate(self.trunk) if kind[0] is Pooling), None)
@@ -101,7 +104,9 @@ class Epilogue:
             source = source._replace(pixels=_unrolled(code, source, *size))
         for channel, count in code.chunks(self.channels, lanes):
             rows = (code.at(constants, (channel, 4), (row, 4 * self.channels)) for row in itertools.count())
-            _Vector(code, channel, vector(F32, count), iter(maps), rows, flags, self.is_finite).finish(self, source)
+            _Vector(code, channel, vector(F32, count), iter(maps), rows, flags, self.is_finite or flags is None).finish(
+                self, source
+            )
 
 
 @dataclass
@@ -131,18 +136,18 @@ class _Vector:
             self._store(encode(self._through(kinds, x), bits, *options), bits)
 
     def _sums(self, address: Value, element: ir.Type) -> Value:
-        size = 2 if element == I16 else 4
+        size = {I8: 1, I16: 2}.get(element, 4)
         return self.code.read(vector(element, self.kind.count), self.code.at(address, (self.channel, size)))
 
     def _start(self, address: Value, element: ir.Type) -> Value:
         x = self._sums(address, element)
-        return x if element == F32 else self.code.sitofp(x, self.kind)
+        return x if element == F32 else (self.code.uitofp if element == I8 else self.code.sitofp)(x, self.kind)
 
     def _constant(self) -> Value:
         return self.code.read(self.kind, next(self.constants))
 
     def _in_next_map(self, bits: int) -> Value:
-        return self.code.add(next(self.maps), self.code.lshr(self.code.mul(self.channel, I64(bits)), I64(3)))
+        return self.code.add(next(self.maps), self.code.lshr(self.code.mul(self.channel, bits), 3))
 
     def _through(self, kinds: Sequence[Kind], x: Value) -> Value:
         code = self.code
@@ -162,6 +167,8 @@ class _Vector:
         if source.element != F32:
             return code.sitofp(reduce(lambda a, b: code.select(code.icmp_signed(">", b, a), b, a), values), self.kind)
         largest = reduce(lambda a, b: code.select(code.fcmp_ordered(">", b, a), b, a), values)
+        if self.is_finite:
+            return largest
         has_nan = reduce(code.or_, map(partial(code.fcmp_unordered, "uno"), values[::2], [*values[1::2], values[0]]))
         return code.select(has_nan, filled(self.kind, math.nan), largest)
 
@@ -183,7 +190,7 @@ class _Vector:
             total[0] = part[0] if is_max else code.fadd(total[0], part[0])
         if is_max:
             return total[0]
-        return code.fdiv(total[0], code.spread(code.sitofp(source.divisor, F32), self.kind.count))
+        return code.fdiv(total[0], code.spread(code.sitofp(code.number(source.divisor), F32), self.kind.count))
 
     def _codes(self, x: Value, bits: int, low: int, high: int, zero_point: int) -> Value:
         code, count = self.code, self.kind.count

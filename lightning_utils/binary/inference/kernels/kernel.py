@@ -7,16 +7,16 @@ channels and the kinds of operation, but on no size of an image and on no weight
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from llvmlite import ir
 
-from lightning_utils.binary.inference.kernels.code import F32, I32, I64, Code, Value, vector
+from lightning_utils.binary.inference.kernels.code import F32, I8, Code, Value, vector
 from lightning_utils.binary.inference.kernels.epilogue import Epilogue, Source
 from lightning_utils.binary.inference.kernels.products import Band, Product
 from lightning_utils.binary.inference.target import Target
 
-# A record has an `int64` for each of these, and then five for each map: its slot, and as for `_Map`.
+# What a kernel is told of its call. An array stands for its address.
 FIELDS = (
     "height",  # of the output
     "width",
@@ -44,16 +44,29 @@ FIELDS = (
     "sums_offset",
     "extra_offset",
 )
-# A map's address is an offset from that of its slot. The network's inputs and outputs have the slots after these.
-ABSOLUTE, WORKSPACE, SCRATCH, FLAGS, FIRST_TENSOR = range(5)
-SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 5)  # the record, the slots' addresses, images, part, parts
 
 
-class _Map(NamedTuple):
+class Map(NamedTuple):
+    """Where a kernel finds its input, a shortcut, an output or its scratch."""
+
     address: Value
     image: Value  # the bytes from one to the next
     row: Value
     column: Value
+
+
+class Record(Protocol):
+    """A call, as read from memory or as constants. It computes one `part` of the bands of so many `images`."""
+
+    images: Value
+    part: Value
+    parts: Value
+    flags: Value | None  # two bytes for each image. None where no input can raise one
+
+    def field(self, name: str) -> Value: ...
+
+    def map(self, number: int) -> Map:
+        """The input is the first. The shortcuts, the outputs and any scratch follow."""
 
 
 class _Range(NamedTuple):
@@ -69,32 +82,20 @@ class Kernel:
     product: Product | None
     epilogue: Epilogue
     prefetches: bool = False  # its maps of floats, which pays for those that are not in the workspace
+    source_bits: int = 32  # of the map that it starts from: 8 are an image's pixels
 
-    def write(self, function: ir.Function) -> None:
-        """Give a function of `SIGNATURE` its body."""
-        function.attributes.add("nounwind")
-        _Writer(self, function).write()
+    def write(self, code: Code, record: Record) -> None:
+        """Write the body of a function."""
+        _Writer(self, code, record).write()
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, function: ir.Function) -> None:
-        self.kernel, self.code = kernel, Code(function.append_basic_block())
-        self.record, self.slots, self.images, self.part, self.parts = function.args
-
-    def _field(self, name: str) -> Value:
-        return self.code.read(I64, self.record, 8 * FIELDS.index(name))
+    def __init__(self, kernel: Kernel, code: Code, record: Record) -> None:
+        self.kernel, self.code, self.record = kernel, code, record
+        self._field, self._map = record.field, record.map
 
     def _entry(self, table: Value, index: Value, size: int = 1, place: int = 0) -> Value:
         return self.code.read_index(self.code.at(table, (index, 4 * size)), 4 * place)
-
-    def _slot(self, slot: Value) -> Value:
-        return self.code.read(I64, self.code.at(self.slots, (slot, 8)))
-
-    def _map(self, number: int) -> _Map:
-        slot, offset, *strides = (
-            self.code.read(I64, self.record, 8 * (len(FIELDS) + 5 * number + i)) for i in range(5)
-        )
-        return _Map(self.code.add(self._slot(slot), offset), *strides)
 
     @contextmanager
     def _each(self, indices: _Range, carried: list[Value] | None = None) -> Iterator[Value]:
@@ -106,28 +107,32 @@ class _Writer:
         code, height = self.code, self._field("height")
         sizes = self._field("band_images"), self._field("band_rows")
         in_an_image = code.divided_up(height, sizes[1])
-        bands = code.mul(code.divided_up(self.images, sizes[0]), in_an_image)
-        first, end = (code.udiv(code.mul(bands, x), self.parts) for x in (self.part, code.add(self.part, I64(1))))
-        with code.if_then(code.icmp_signed("<", first, end)), self._each(_Range(first, code.sub(end, first))) as band:
+        bands = code.mul(code.divided_up(self.record.images, sizes[0]), in_an_image)
+        first, end = (
+            code.udiv(code.mul(bands, x), self.record.parts) for x in (self.record.part, code.add(self.record.part, 1))
+        )
+        with code.if_then(code.is_less(first, end)), self._each(_Range(first, code.sub(end, first))) as band:
             starts = code.mul(code.udiv(band, in_an_image), sizes[0]), code.mul(code.urem(band, in_an_image), sizes[1])
             images, rows = (
                 _Range(start, code.smaller(size, code.sub(total, start)))
-                for start, size, total in zip(starts, sizes, (self.images, height), strict=True)
+                for start, size, total in zip(starts, sizes, (self.record.images, height), strict=True)
             )
             if (product := self.kernel.product) is None:
-                self._finish(self._map(0), F32, images, rows)
+                self._finish(self._map(0), F32 if self.kernel.source_bits == 32 else I8, images, rows)
             else:
                 self._finish(self._sums(product, images, rows), product.sum_type, images, rows)
         code.ret_void()
 
-    def _sums(self, product: Product, images: _Range, outputs: _Range) -> _Map:
+    def _sums(self, product: Product, images: _Range, outputs: _Range) -> Map:
         """Compute the rows of the convolution that these rows of the output pool."""
         code, windows, columns = self.code, self._field("row_windows"), self._field("columns")
         top = self._entry(windows, outputs.start, 3)
         rows = _Range(
             top, code.sub(self._entry(windows, code.at(outputs.start, (outputs.count, 1), (-1, 1)), 3, 1), top)
         )
-        prepared = code.at(self._slot(SCRATCH), (self.part, self._field("scratch_size")))
+        prepared = code.at(
+            self._map(1 + self.kernel.epilogue.maps).address, (self.record.part, self._field("scratch_size"))
+        )
         self._prepare(product, images, rows, prepared)
         sums, extra = (code.add(prepared, self._field(name)) for name in ("sums_offset", "extra_offset"))
         area, tables = code.mul(rows.count, columns), map(self._field, ("places", "offsets", "starts", "weights"))
@@ -136,29 +141,27 @@ class _Writer:
         band = Band(code.mul(images.count, area), prepared, *tables, sums, extra, floats)  # type: ignore[call-arg]
         self._start(product, images, rows, band)
         product.multiply(code, band)
-        strides = [code.mul(each, I64(product.pitch)) for each in (area, columns, I64(1))]
-        return _Map(code.sub(sums, code.at(0, (images.start, strides[0]), (top, strides[1]))), *strides)
+        strides = [code.mul(each, product.pitch) for each in (area, columns, 1)]
+        return Map(code.sub(sums, code.at(0, (images.start, strides[0]), (top, strides[1]))), *strides)
 
     def _prepare(self, product: Product, images: _Range, rows: _Range, prepared: Value) -> None:
         code, source, stride, blank = self.code, self._map(0), self._field("stride"), self._field("blank")
-        padded = _Range(
-            code.mul(rows.start, stride), code.at(self._field("span"), (code.sub(rows.count, I64(1)), stride))
-        )
+        padded = _Range(code.mul(rows.start, stride), code.at(self._field("span"), (code.sub(rows.count, 1), stride)))
         source_rows, source_columns, width = map(self._field, ("source_rows", "source_columns", "prepared_width"))
         with self._each(images, target := [prepared]) as image, self._each(padded, target) as y:
             row = self._entry(source_rows, y)
             start = code.at(source.address, (image, source.image), (row, source.row))
             with code.loop(width, target) as x:
                 column = self._entry(source_columns, x)
-                is_padding = code.icmp_signed("<", code.or_(row, column), I64(0))
+                is_padding = code.is_less(code.or_(row, column), 0)
                 product.prepare(
                     code, code.select(is_padding, blank, code.at(start, (column, source.column))), target[0]
                 )
-                target[0] = code.add(target[0], I64(product.pixel_size))
+                target[0] = code.add(target[0], product.pixel_size)
 
     def _start(self, product: Product, images: _Range, rows: _Range, band: Band) -> None:
         """Fill the sums with all that does not depend on both a pixel's codes and a filter."""
-        code, pixel = self.code, [I64(0)]
+        code, pixel = self.code, [0]
         by_row, by_column, baselines, width = map(
             self._field, ("row_borders", "column_borders", "baselines", "columns")
         )
@@ -171,31 +174,36 @@ class _Writer:
                 )
                 patch = code.add(band.prepared, self._entry(band.places, pixel[0]))
                 shared = product.for_all_outputs(code, patch, band.offsets)
-                for start, count in code.chunks(product.pitch // 4, self.kernel.target.width // 2):
-                    values = code.read(vector(I32, count), code.at(baseline, (start, 4)))
-                    values = values if shared is None else code.add(values, code.spread(shared, count))
-                    code.write(values, code.at(sums, (start, 4)))
-                pixel[0] = code.add(pixel[0], I64(1))
+                for start, size in code.chunks(product.pitch, 2 * self.kernel.target.width):
+                    kind = vector(ir.IntType(8 * product.sum_size), size // product.sum_size)
+                    values = code.read(kind, code.add(baseline, start))
+                    if shared is not None:
+                        values = code.add(values, code.spread(code.trunc(shared, kind.element), kind.count))
+                    code.write(values, code.add(sums, start))
+                pixel[0] = code.add(pixel[0], 1)
 
-    def _finish(self, source: _Map, element: ir.Type, images: _Range, rows: _Range) -> None:
+    def _finish(self, source: Map, element: ir.Type, images: _Range, rows: _Range) -> None:
         code, epilogue = self.code, self.kernel.epilogue
-        maps = [self._map(number) for number in range(1, 1 + epilogue.floats + len(epilogue.branches))]
-        by_row, by_column, constants, width = map(self._field, ("row_windows", "column_windows", "constants", "width"))
-        lanes = max(self.kernel.target.width // 2, 8)  # two registers, whose signs fill whole bytes
+        maps = [self._map(number) for number in range(1, 1 + epilogue.maps)]
+        constants, width = map(self._field, ("constants", "width"))
+        lanes = self.kernel.target.width // 2  # two registers, whose codes fill whole bytes
+        windows = {
+            name: self._field(name) for name in ("row_windows", "column_windows") if epilogue.pooling is not None
+        }
 
-        def window(table: Value, index: Value) -> tuple[Value, Value, Value]:
+        def window(name: str, index: Value) -> tuple[Value, Value, Value]:
             if epilogue.pooling is None:
-                return index, I64(1), I64(1)
-            start, end, divisor = (self._entry(table, index, 3, place) for place in range(3))
+                return index, 1, 1
+            start, end, divisor = (self._entry(windows[name], index, 3, place) for place in range(3))
             return start, code.sub(end, start), divisor
 
         with self._each(images) as image, self._each(rows) as y:
-            top, height, row_divisor = window(by_row, y)
-            flags = code.at(self._slot(FLAGS), (image, 2))
+            top, height, row_divisor = window("row_windows", y)
+            flags = self.record.flags and code.at(self.record.flags, (image, 2))
             row = code.at(source.address, (image, source.image), (top, source.row))
             pixels = [code.at(each.address, (image, each.image), (y, each.row)) for each in maps]
             with code.loop(width, pixels) as x:
-                left, length, divisor = window(by_column, x)
+                left, length, divisor = window("column_windows", x)
                 address, strides = code.at(row, (left, source.column)), (source.row, source.column)
                 pixel = Source(address, element, strides, (height, length), code.mul(row_divisor, divisor))
                 epilogue.write(code, lanes, pixel, pixels, constants, flags)

@@ -33,11 +33,11 @@ PASSES = (
 )
 
 
-def optimized(graph: fx.Graph) -> tuple[Network, dict[str, str]]:
+def optimized(graph: fx.Graph, *, has_torch: bool = True) -> tuple[Network, dict[str, str]]:
     """The network after all passes, and a line of the report for each layer."""
     report: dict[str, str] = {}
     for apply in PASSES:
-        report.update(apply(graph) or {})
+        report.update((find_layers(graph, has_torch=has_torch) if apply is find_layers else apply(graph)) or {})
     return as_network(graph), report
 
 

@@ -89,7 +89,7 @@ def _with_leading(x: Tensor, shape: torch.Size) -> Tensor:
     return x.reshape(*shape[:-1], x.shape[1])
 
 
-def find_layers(graph: fx.Graph) -> dict[str, str]:
+def find_layers(graph: fx.Graph, *, has_torch: bool = True) -> dict[str, str]:
     """Make a `Conv` of each layer, and return a line of the report for each by its name.
 
     Where most of the work is real, the large real layers are left to torch, which fuses its multiplications and sums.
@@ -99,7 +99,7 @@ def find_layers(graph: fx.Graph) -> dict[str, str]:
         layer.find_input()
         report[layer.node.meta["module"]] = layer.find_integers()
     real = sum(layer.products for layer in layers if layer.weight.is_floating_point())
-    is_mostly_real = real > sum(layer.products for layer in layers) / 2
+    is_mostly_real = has_torch and real > sum(layer.products for layer in layers) / 2
     for layer in reversed(layers):  # so that no source has been replaced yet
         if is_mostly_real and layer.weight.is_floating_point() and layer.weight[0].numel() > _LONGEST_CHEAP_PATCH:
             if layer.weight.ndim == 4 and len(layer.node.args) > 1:

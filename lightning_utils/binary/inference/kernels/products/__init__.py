@@ -6,11 +6,14 @@ from lightning_utils.binary.inference.kernels.products.base import Band, Layer, 
 from lightning_utils.binary.inference.kernels.products.floats import Depthwise, Real
 from lightning_utils.binary.inference.kernels.products.integers import (
     DotBytes,
+    LaneShorts,
+    NarrowShorts,
     PairedBytes,
     Shorts,
     SmallBytes,
     pairs_that_fit,
 )
+from lightning_utils.binary.inference.kernels.products.scalars import ShortWordTables, WordBytes, WordTables
 from lightning_utils.binary.inference.kernels.products.signs import BytePopcount, Mismatches, WordPopcount
 from lightning_utils.binary.inference.kernels.products.tables import Tables, WideTables, planes_of
 from lightning_utils.binary.inference.target import Target
@@ -23,25 +26,39 @@ _LEAST_USES_OF_A_TABLE = 128  # below which building it takes longer than it sav
 @cache
 def product_for(target: Target, layer: Layer) -> Product:
     """The fastest that is exact."""
-    return _kind(layer, target.features)(target, layer)
+    return _kind(layer, target)(target, layer)
 
 
-def _kind(layer: Layer, features: tuple[str, ...]) -> type[Product]:
-    integers, has_shuffles, has_dots = layer.integers, "avx2" in features, "avx512vnni" in features
+def _kind(layer: Layer, target: Target) -> type[Product]:
+    integers, features, is_plain = layer.integers, target.features, layer.groups == 1
     largest = 0 if integers is None else max(-integers[0], integers[-1]) * (layer.top or 0)
     if 1 < layer.groups == layer.inputs == layer.outputs and largest * layer.taps < 2**24:
         return Depthwise
     if integers is None:
         return Real
-    if layer.groups == 1 and layer.takes_signs and integers == SIGNS:
+    (bits, nibbles), fits_a_byte, has_dots = (
+        planes_of(layer),
+        -128 <= integers[0] <= integers[-1] < 128,
+        "avx512vnni" in features,
+    )
+    if "dsp" in features:
+        if is_plain and bits <= 4:
+            return ShortWordTables if largest * layer.inputs * layer.taps < 2**15 else WordTables
+        return WordBytes if fits_a_byte else Shorts
+    if is_plain and layer.takes_signs and integers == SIGNS:
         if "avx512vpopcntdq" in features:
             return WordPopcount
-        return Mismatches if has_shuffles and layer.inputs * layer.taps <= Mismatches.MOST_WEIGHTS else BytePopcount
-    if not has_shuffles or integers[0] < -128 or integers[-1] > 127:
+        if "neon" in features or not target.shuffle:
+            return BytePopcount
+        if layer.inputs * layer.taps <= Mismatches.MOST_WEIGHTS:
+            return Mismatches
+    if not (target.shuffle and fits_a_byte):
         return Shorts
-    bits, nibbles = planes_of(layer)
-    if layer.groups == 1 and bits * nibbles <= 2 - has_dots and layer.taps * layer.outputs >= _LEAST_USES_OF_A_TABLE:
+    most_planes = 1 if has_dots else 2 if "avx2" in features else 4
+    if is_plain and bits * nibbles <= most_planes and layer.taps * layer.outputs >= _LEAST_USES_OF_A_TABLE:
         return WideTables if "avx512vbmi" in features else Tables
+    if "avx2" not in features:
+        return LaneShorts if "neon" in features else NarrowShorts
     if has_dots:
         return DotBytes
     return SmallBytes if pairs_that_fit(layer) >= 8 else PairedBytes if pairs_that_fit(layer) else Shorts

@@ -18,7 +18,6 @@ from lightning_utils.binary.inference.kernels.code import (
     I8,
     I16,
     I32,
-    I64,
     Code,
     Value,
     filled,
@@ -78,12 +77,21 @@ class Product(ABC):
     depth = 1  # words whose products are added up before they join the totals
     planes = 1  # passes over a patch
     longest = 2**31  # times that the totals can be added to
-    scratch_size = 0  # bytes for each pixel
+    has_borders = False  # whether the baselines depend on which taps are padded
 
     @property
     def lanes(self) -> int:
         """The outputs that a vector of weights serves."""
         return self.target.width // 4
+
+    @property
+    def vector_size(self) -> int:
+        """The bytes of a vector of weights in memory."""
+        return self.target.width
+
+    def scratch_size(self, pixels: int) -> int:
+        """The bytes that it needs beside the prepared pixels and the sums."""
+        return 0
 
     @property
     def largest_tile(self) -> tuple[int, int]:
@@ -99,7 +107,9 @@ class Product(ABC):
     @property
     def rows(self) -> int:
         """The pixels that are taken at a time."""
-        return 1 if self.layer.is_single else min(self.largest_tile[1] // self.vectors, 8)
+        return (
+            1 if self.layer.is_single else min(self.largest_tile[1] // self.vectors, 8 if self.target.width > 4 else 4)
+        )
 
     @property
     def pitch(self) -> int:
@@ -182,7 +192,7 @@ class Product(ABC):
             return code.read(vector(F32, count), code.at(pixel, (channel, 4)))
         if self.stored_bits == 8:
             return code.read(vector(I8, count), code.add(pixel, channel))
-        pairs = code.read(vector(I8, -(-count // 2)), code.add(pixel, code.lshr(channel, I64(1))))
+        pairs = code.read(vector(I8, -(-count // 2)), code.add(pixel, code.lshr(channel, 1)))
         halves = code.and_(pairs, filled(pairs.type, 15)), code.lshr(pairs, filled(pairs.type, 4))
         return code.pick(*halves, [lane // 2 + lane % 2 * pairs.type.count for lane in range(count)])
 
@@ -221,13 +231,13 @@ class Product(ABC):
 
     def multiply(self, code: Code, band: Band) -> None:
         """For each block of outputs and each stretch of its weights that the cache holds, pass over all pixels."""
-        width, steps = self.target.width, self.words // self.depth
+        width, steps = self.vector_size, self.words // self.depth
         most = min(self.longest, max(_CACHED_WEIGHTS // (self.depth * self.vectors * width), 1))
         length = -(-steps // (stretches := -(-steps // most)))
         stretches, tiles = -(-steps // length), code.divided_up(band.pixels, self.rows)
         for first, vectors in code.chunks(-(-self.layer.outputs // self.lanes), self.vectors):
             block = code.at(band.weights, (first, self.planes * self.words * width))
-            start = code.read_index(code.at(band.starts, (code.udiv(first, I64(self.vectors)), 4)))
+            start = code.read_index(code.at(band.starts, (code.udiv(first, self.vectors), 4)))
             sums, prepared = code.at(band.sums, (first, self.lanes * self.sum_size)), code.add(band.prepared, start)
             with code.loop(self.planes) as plane, code.loop(stretches) as stretch:
                 word = code.at(0, (plane, self.words), (stretch, length * self.depth))
@@ -235,10 +245,10 @@ class Product(ABC):
                 offsets, weights = code.at(band.offsets, (word, 4)), code.at(block, (word, vectors * width))
                 with code.loop(tiles) as tile:
                     patches = [code.add(prepared, self._place(code, band, tile, row)) for row in range(self.rows)]
-                    self._prefetch(code, band, code.mul(tile, I64(self.rows)), first, vectors)
+                    self._prefetch(code, band, code.mul(tile, self.rows), first, vectors)
                     here = code.at(sums, (tile, self.rows * self.pitch))
                     targets = [
-                        code.add(here, I64(row * self.pitch + column * self.lanes * self.sum_size))
+                        code.add(here, row * self.pitch + column * self.lanes * self.sum_size)
                         for row in range(self.rows)
                         for column in range(vectors)
                     ]
@@ -252,19 +262,19 @@ class Product(ABC):
         for address in band.floats:
             start = code.at(address, (pixel, 4 * self.layer.outputs), (first, 4 * self.lanes))
             for row, line in itertools.product(range(self.rows), range(0, 4 * vectors * self.lanes, 64)):
-                code.prefetch(code.add(start, I64(4 * row * self.layer.outputs + line)))
+                code.prefetch(code.add(start, 4 * row * self.layer.outputs + line))
 
     def _place(self, code: Code, band: Band, tile: Value, row: int) -> Value:
         """A last tile may run beyond the pixels. Floats repeat the last one there, since stale bytes would be slow."""
         pixel = code.at(row, (tile, self.rows))
-        pixel = code.smaller(pixel, code.sub(band.pixels, I64(1))) if self.sum_type == F32 else pixel
+        pixel = code.smaller(pixel, code.sub(band.pixels, 1)) if self.sum_type == F32 else pixel
         return code.read_index(code.at(band.places, (pixel, 4)))
 
     def _tile(
         self, code: Code, patches: list[Value], offsets: Value, weights: Value, sums: list[Value], steps: Value
     ) -> list[list[Value]]:
         """The innermost loop, with all totals in registers."""
-        vectors, width = len(sums) // len(patches), self.target.width
+        vectors, width = len(sums) // len(patches), self.vector_size
         carried = [offsets, weights, *(total for each in sums for total in self.opened(code, each))]
         size = (len(carried) - 2) // len(sums)
 
@@ -284,7 +294,7 @@ class Product(ABC):
                     for place, column in enumerate(columns, row * vectors):
                         partials[place] = self.term(code, partials[place], word, column)
             carried[2:] = [x for each in zip(totals(), partials, strict=True) for x in self.joined(code, *each)]
-            carried[:2] = code.add(offsets, I64(4 * self.depth)), code.add(weights, I64(self.depth * vectors * width))
+            carried[:2] = code.add(offsets, 4 * self.depth), code.add(weights, self.depth * vectors * width)
         return totals()
 
 

@@ -44,6 +44,35 @@ class Shorts(Product):
         return code.add(partial, _dot_of_shorts(code, as_shorts(code, word), as_shorts(code, weights)))
 
 
+class NarrowShorts(Shorts):
+    """With the weights as bytes in memory, which WebAssembly widens as it loads them."""
+
+    @property
+    def vector_size(self) -> int:
+        return self.target.width // 2
+
+    def encoded(self, words: np.ndarray) -> np.ndarray:
+        return words.astype(np.int8)
+
+    def term(self, code: Code, partial: Value | None, word: Value, weights: Value) -> Value:
+        wide = code.sext(as_bytes(code, weights), vector(I16, 8))
+        return code.add(partial, code.intrinsic("wasm.dot", vector(I32, 4), as_shorts(code, word), wide))
+
+
+class LaneShorts(NarrowShorts):
+    """Arm multiplies half of a vector by one lane of another, and adds the wider products."""
+
+    def encoded(self, words: np.ndarray) -> np.ndarray:
+        return words.reshape(len(words), -1, self.lanes, 2).swapaxes(2, 3).astype(np.int8)
+
+    def term(self, code: Code, partial: Value | None, word: Value, weights: Value) -> Value:
+        wide, word, kind = code.sext(as_bytes(code, weights), vector(I16, 8)), as_shorts(code, word), vector(I32, 4)
+        for half in (0, 1):
+            operands = code.pick(wide, wide, range(4 * half, 4 * half + 4)), code.pick(word, word, [half] * 4)
+            partial = code.add(partial, code.intrinsic("aarch64.neon.smull.v4i32", kind, *operands))
+        return partial
+
+
 class DotBytes(Product):
     """For x86 with VNNI."""
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from llvmlite import ir
 
-from lightning_utils.binary.inference.kernels.code import I8, I16, I32, I64, Code, Value, filled, rounded_up, vector
+from lightning_utils.binary.inference.kernels.code import I8, I16, I32, Code, Value, filled, rounded_up, vector
 from lightning_utils.binary.inference.kernels.products.base import Band, Product, add_to, as_bytes, as_shorts
 from lightning_utils.binary.inference.kernels.products.tables import halves_interleaved, repeated, shuffle
 
@@ -13,7 +13,7 @@ from lightning_utils.binary.inference.kernels.products.tables import halves_inte
 class WordPopcount(Product):
     """For a CPU that counts the bits of each word of a vector."""
 
-    word_channels = 32
+    word_channels, has_borders = 32, True
 
     @property
     def stored_bits(self) -> int:
@@ -42,9 +42,24 @@ class WordPopcount(Product):
 
 
 class BytePopcount(WordPopcount):
-    """The portable one counts the bits of each byte, which Arm does in one instruction."""
+    """The portable one counts the bits of each byte, which Arm does in one instruction.
 
-    longest = 255 // 8
+    A prepared word fills a vector already, which saves the inner loop that step.
+    """
+
+    word_size, longest = 16, 255 // 8
+
+    @property
+    def largest_tile(self) -> tuple[int, int]:
+        return (4, 24) if self.target.registers == 32 else super().largest_tile
+
+    def prepare(self, code: Code, pixel: Value, prepared: Value) -> None:
+        for start, count in code.chunks(-(-self.layer.inputs // 8), 4):
+            bits = code.bitcast(code.widened(code.read(vector(I8, count), code.add(pixel, start)), 4), I32)
+            code.write(code.spread(bits, 4), code.at(prepared, (start, 4)))
+
+    def word(self, code: Code, address: Value) -> Value:
+        return code.read(vector(I32, 4), address)
 
     def term(self, code: Code, partial: Value | None, word: Value, weights: Value) -> Value:
         differing = as_bytes(code, code.xor(word, weights))
@@ -60,7 +75,7 @@ class BytePopcount(WordPopcount):
 
 
 class Mismatches(WordPopcount):
-    """For x86 without a vector popcount, by its byte shuffle.
+    """For a CPU without a vector popcount, by its byte shuffle.
 
     The weights are nibbles, one to a byte. The nibbles of two patches choose one of 256 tables, in which entry `w`
     holds the first patch's mismatches with `w` in its low half, and the second's in its high half. Three entries can be
@@ -95,9 +110,12 @@ class Mismatches(WordPopcount):
         return -(-2 * self.words * self.word_size // 3)
 
     @property
-    def scratch_size(self) -> int:  # type: ignore[override]
-        """Half of a pair's choices of a table."""
-        return 3 * self._triples + 2
+    def _pair_size(self) -> int:
+        """The bytes of a pair's choices of a table."""
+        return 6 * self._triples + 4
+
+    def scratch_size(self, pixels: int) -> int:
+        return pixels // 2 * self._pair_size
 
     def encoded(self, words: np.ndarray) -> np.ndarray:
         packed = super().encoded(words).swapaxes(1, 2)
@@ -109,7 +127,7 @@ class Mismatches(WordPopcount):
         pairs, triples = code.divided_up(band.pixels, 2), self._triples
         with code.loop(pairs) as pair:
             self._choose_tables(code, band, pair)
-        tables = code.ptrtoint(_mismatch_tables(code.module), I64)
+        tables = code.ptrtoint(_mismatch_tables(code.module), code.index)
         length = -(-triples // -(-triples // self.longest))
         for first, vectors in code.chunks(-(-self.layer.outputs // self.lanes), self.vectors):
             with code.loop(-(-triples // length)) as stretch:
@@ -118,14 +136,14 @@ class Mismatches(WordPopcount):
                     band.weights, (first, 3 * triples * self.lanes), (stretch, 3 * length * vectors * self.lanes)
                 )
                 with code.loop(pairs) as pair:  # while these weights are in the first-level cache
-                    self._prefetch(code, band, code.mul(pair, I64(2)), first, vectors)
-                    choices = code.at(band.scratch, (pair, 2 * self.scratch_size), (stretch, 6 * length))
+                    self._prefetch(code, band, code.mul(pair, 2), first, vectors)
+                    choices = code.at(band.scratch, (pair, self._pair_size), (stretch, 6 * length))
                     sums = code.at(band.sums, (pair, 2 * self.pitch), (first, 2 * self.lanes))
                     self._subtract(code, self._look_up(code, tables, choices, filters, count, vectors), sums)
 
     def _choose_tables(self, code: Code, band: Band, pair: Value) -> None:
         """For each nibble of two patches, the offset of their table."""
-        size, choices = self.word_size, code.at(band.scratch, (pair, 2 * self.scratch_size))
+        size, choices = self.word_size, code.at(band.scratch, (pair, self._pair_size))
         patches = [code.add(band.prepared, code.read_index(code.at(band.places, (pair, 8)), row)) for row in (0, 4)]
         kind = vector(I16, 2 * size)
         with code.loop(self.words) as word:
@@ -144,17 +162,17 @@ class Mismatches(WordPopcount):
         kind = vector(I8, self.lanes)
         with code.loop(triples, carried := [choices, filters, *[ir.Constant(kind, None)] * (2 * vectors)]):
             choices, filters = carried[:2]
-            offsets = (code.zext(code.read(I16, choices, 2 * i), I64) for i in range(3))
+            offsets = (code.zext(code.read(I16, choices, 2 * i), code.index) for i in range(3))
             three = [repeated(code, code.read(vector(I8, 16), code.add(tables, each)), self.lanes) for each in offsets]
             for column in range(vectors):
                 nibbles = [code.read(kind, filters, (i * vectors + column) * self.lanes) for i in range(3)]
-                a, b, c = (shuffle(code, *each) for each in zip(three, nibbles, strict=True))
+                a, b, c = (shuffle(code, self.target, *each) for each in zip(three, nibbles, strict=True))
                 shorts = as_shorts(code, found := code.add(code.add(a, b), c))
                 for place, each in enumerate(
                     [found, as_bytes(code, code.lshr(shorts, filled(shorts.type, 4)))], 2 + 2 * column
                 ):
                     carried[place] = code.add(carried[place], each)
-            carried[:2] = code.add(choices, I64(6)), code.add(filters, I64(3 * vectors * self.lanes))
+            carried[:2] = code.add(choices, 6), code.add(filters, 3 * vectors * self.lanes)
         return [as_shorts(code, total) for total in carried[2:]]
 
     def _subtract(self, code: Code, totals: list[Value], sums: Value) -> None:
@@ -164,12 +182,14 @@ class Mismatches(WordPopcount):
             count = code.lshr(moved, filled(kind, 8))
             lower = [code.lshr(plain, filled(kind, 8)), moved, plain]
             for row, half in ((1, 1), (0, 1), (1, 0), (0, 0)):
-                add_to(code, code.add(sums, I64(row * self.pitch + (2 * column + half) * self.lanes)), count, -2)
+                add_to(code, code.add(sums, row * self.pitch + (2 * column + half) * self.lanes), count, -2)
                 if lower:
                     count = code.and_(code.sub(lower.pop(0), code.shl(count, filled(kind, 4))), filled(kind, 255))
 
 
 def _mismatch_tables(module: ir.Module) -> ir.GlobalVariable:
+    if "tables" in module.globals:
+        return module.globals["tables"]
     entries = bytearray(
         (first ^ weight).bit_count() + 16 * (second ^ weight).bit_count()
         for second in range(16)

@@ -1,8 +1,8 @@
 """Weights of few bits times integer inputs, by look-ups in tables of 16.
 
 Four channels of a pixel have a table, with at place `w` the sum of the codes whose bit is set in `w`. It is built once
-for each input pixel, and all taps and outputs share it. An entry is at most 60, so four add up within a byte. A second
-bit of the weights, or a second nibble of the inputs, is a second plane.
+for each input pixel, and all taps and outputs share it. An entry is at most 60, so four add up within a byte. Each
+further bit of the weights, and a second nibble of the inputs, is a further plane.
 """
 
 import numpy as np
@@ -11,6 +11,7 @@ from llvmlite import ir
 from lightning_utils.binary.inference.kernels.code import I8, I16, I32, I64, Code, Value, filled, rounded_up, vector
 from lightning_utils.binary.inference.kernels.products.base import Layer, Product, add_to, as_bytes, as_shorts
 from lightning_utils.binary.inference.kernels.products.integers import dot_of_bytes
+from lightning_utils.binary.inference.target import Target
 
 
 def planes_of(layer: Layer) -> tuple[int, int]:
@@ -20,10 +21,21 @@ def planes_of(layer: Layer) -> tuple[int, int]:
     return max((len(layer.integers) - 1).bit_length(), 1), 1 + (layer.top > 15)
 
 
-def shuffle(code: Code, table: Value, places: Value) -> Value:
+def shuffle(code: Code, target: Target, table: Value, places: Value) -> Value:
     """Look each byte up among the 16 around it in `table`. A place from 128 on gives 0."""
-    name = "x86.avx2.pshuf.b" if table.type.count == 32 else "x86.avx512.pshuf.b.512"
-    return code.intrinsic(name, table.type, table, places)
+    assert target.shuffle is not None
+    return code.intrinsic(target.shuffle, table.type, table, places)
+
+
+def _added_up(code: Code, target: Target, codes: Value) -> Value:
+    """Four lanes with the same sum as these 16 bytes."""
+    if "avx2" in target.features:
+        codes = code.intrinsic("x86.sse2.psad.bw", vector(I64, 2), codes, filled(codes.type, 0))
+        return code.bitcast(codes, vector(I32, 4))
+    for kind in (vector(I16, 8), vector(I32, 4)):
+        halves = (code.pick(codes, codes, range(first, 2 * kind.count, 2)) for first in (0, 1))
+        codes = code.add(*(code.zext(half, kind) for half in halves))
+    return codes
 
 
 def repeated(code: Code, table: Value, width: int) -> Value:
@@ -37,7 +49,7 @@ def halves_interleaved(nibbles: np.ndarray, lanes: int) -> np.ndarray:
 
 
 class Tables(Product):
-    """By x86's byte shuffle, where each byte is an output."""
+    """By a byte shuffle, where each byte is an output."""
 
     word_channels, word_size, depth, longest = 4, 16, 4, 65535 // 240
 
@@ -47,7 +59,7 @@ class Tables(Product):
 
     @property
     def largest_tile(self) -> tuple[int, int]:
-        return 2, 4
+        return (2, 6) if "neon" in self.target.features else (2, 4)
 
     @property
     def planes(self) -> int:  # type: ignore[override]
@@ -63,13 +75,17 @@ class Tables(Product):
         return 4 * rounded_up(self.layer.inputs, 16)
 
     @property
+    def _tables_size(self) -> int:
+        return self._plane_size * planes_of(self.layer)[1]
+
+    @property
     def pixel_size(self) -> int:
         """The tables, and then the sum of the pixel's codes."""
-        return self._plane_size * planes_of(self.layer)[1] + 64
+        return self._tables_size + self.target.width
 
     def offsets(self, taps: np.ndarray) -> np.ndarray:
         offsets, (bits, nibbles) = super().offsets(taps), planes_of(self.layer)
-        return np.concatenate([offsets + nibble * self._plane_size for nibble in range(nibbles)] * bits)
+        return np.concatenate([offsets + nibble * self._plane_size for nibble in range(nibbles) for _ in range(bits)])
 
     def _unused(self, shape: tuple[int, ...], weight: np.ndarray) -> np.ndarray:
         return np.full(shape, self._integers.start, weight.dtype)
@@ -85,13 +101,11 @@ class Tables(Product):
         return halves_interleaved(self._nibbles(words)[..., 0], self.lanes)
 
     def prepare(self, code: Code, pixel: Value, prepared: Value) -> None:
-        width, total = self.target.width, [ir.Constant(vector(I64, 2), None)]
+        width, total = self.target.width, [ir.Constant(vector(I32, 4), None)]
         kind = vector(I8, width)
         for channel, count in code.chunks(self.layer.inputs, 16, total):
             codes = code.widened(self.read(code, pixel, channel, count), 16)
-            total[0] = code.add(
-                total[0], code.intrinsic("x86.sse2.psad.bw", total[0].type, codes, filled(codes.type, 0))
-            )
+            total[0] = code.add(total[0], _added_up(code, self.target, codes))
             planes = [codes := repeated(code, codes, width)]
             if planes_of(self.layer)[1] == 2:
                 planes = [code.and_(codes, filled(kind, 15)), code.lshr(codes, filled(kind, 4))]
@@ -99,11 +113,10 @@ class Tables(Product):
                 for first in range(0, 4 * count, width):
                     lanes = range(first, first + width)
                     places = ([i // 16 * 4 + bit if i >> bit & 1 else -1 for i in lanes] for bit in range(4))
-                    a, b, c, d = (shuffle(code, nibbles, ir.Constant(kind, each)) for each in places)
+                    a, b, c, d = (shuffle(code, self.target, nibbles, ir.Constant(kind, each)) for each in places)
                     table = code.add(code.add(a, b), code.add(c, d))
                     code.write(table, code.at(prepared, (channel, 4)), first + plane * self._plane_size)
-        both = code.add(*(code.extract_element(total[0], I32(lane)) for lane in (0, 1)))
-        code.write(code.trunc(both, I32), prepared, self.pixel_size - 64)
+        code.write(code.intrinsic("vector.reduce.add.v4i32", I32, total[0]), prepared, self._tables_size)
 
     def for_all_outputs(self, code: Code, patch: Value, offsets: Value) -> Value:
         """The look-ups count each weight from the lowest level, which leaves that level times the patch's codes."""
@@ -111,14 +124,14 @@ class Tables(Product):
         with code.loop(self.layer.taps // unrolled, total) as tap:
             for step in range(unrolled):
                 offset = code.read_index(code.at(offsets, (tap, 4)), 4 * step)
-                total[0] = code.add(total[0], code.read(I32, code.add(patch, offset), self.pixel_size - 64))
+                total[0] = code.add(total[0], code.read(I32, code.add(patch, offset), self._tables_size))
         return code.mul(total[0], I32(self._integers.start))
 
     def word(self, code: Code, address: Value) -> Value:
         return repeated(code, code.read(vector(I8, 16), address), self.lanes)
 
     def term(self, code: Code, partial: Value | None, word: Value, weights: Value) -> Value:
-        found = shuffle(code, word, as_bytes(code, weights))
+        found = shuffle(code, self.target, word, as_bytes(code, weights))
         return found if partial is None else code.add(partial, found)
 
     def opened(self, code: Code, sums: Value) -> list[Value]:
@@ -133,12 +146,12 @@ class Tables(Product):
         both, odd = totals
         for half, each in enumerate([code.sub(both, code.shl(odd, filled(odd.type, 8))), odd]):
             wide = code.zext(each, vector(I32, self.lanes // 2))
-            add_to(code, code.add(sums, I64(2 * half * self.lanes)), wide, self._factor(code, plane))
+            add_to(code, code.add(sums, 2 * half * self.lanes), wide, self._factor(code, plane))
 
     def _factor(self, code: Code, plane: Value) -> Value:
-        if self.planes == 1:
-            return self._integers.step
-        return code.shl(I64(self._integers.step), code.mul(plane, I64(1 if planes_of(self.layer)[0] == 2 else 4)))
+        """The planes run through the weights' bits for each nibble."""
+        bits = planes_of(self.layer)[0]
+        return code.shl(self._integers.step, code.at(code.urem(plane, bits), (code.udiv(plane, bits), 4)))
 
 
 class WideTables(Tables):

@@ -1,0 +1,1 @@
+"""A network as one object file and one C header."""

@@ -1,0 +1,243 @@
+"""Exported object files give the bits of `accelerate` on every target, and C programs can use them."""
+
+import ctypes
+import random
+import shutil
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import unicorn
+from PIL import Image
+from torch import nn
+
+import lightning_utils as lu
+from lightning_utils.binary import BinaryActivation, export_library, quantize
+from lightning_utils.binary.inference import target
+from lightning_utils.checkpoints import atomic
+from lightning_utils.cli import main
+from lightning_utils.models import CompactNet, ConvNet
+from lightning_utils.scheme.levels import SIGNS
+from tests.binary.inference import test_published, test_random_networks
+from tests.binary.inference.helpers import accelerated, with_integers
+from tests.binary.inference.strangers import Function, with_statistics
+from tests.binary.inference.systems import SYSTEMS, Native, zig
+from tests.binary.inference.test_kernels import INPUTS, WEIGHTS, drawn_convolution
+from tests.binary.inference.test_whole_networks import Gated
+from tests.helpers import ROOT, assert_identical, trainer
+
+pytestmark = [
+    pytest.mark.skipif(not Path("/proc").exists(), reason="the tests link for Linux"),
+    pytest.mark.filterwarnings("ignore:The accelerated model differs"),
+]
+RUNNABLE = [name for name in SYSTEMS if name != "x86-64-linux" or "avx2" in target.available()]
+needs_cc = pytest.mark.skipif(not (shutil.which("cc") and shutil.which("c++")), reason="there is no C compiler")
+
+
+def pixels(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8)
+
+
+def assert_same_bits(model, images, names=RUNNABLE):
+    expected = accelerated(model, images / 255)(images / 255)
+    for name in names:
+        export_library(model, images / 255, "net.o", target=name)
+        assert torch.equal(SYSTEMS[name]("net.o")(images), expected), name
+
+
+def tiny(widths=(8, 16), size=12, **options):
+    model = lu.ImageClassifier(CompactNet(widths=widths), 10, mean=[0.5] * 3, std=[0.2] * 3)
+    images = pixels(2, 3, size, size)
+    return quantize(
+        model, [images / 255], weights=1, activations=4, binary_first=True, verbose=False, **options
+    ), images
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_drawn_network(seed):
+    torch.manual_seed(seed)
+    pick = random.Random(seed).choice
+    drawn = test_random_networks.Drawn(pick)
+    for block in drawn.blocks:
+        block.sign = block.sign if isinstance(block.sign, nn.Identity) else BinaryActivation()
+    net = nn.Sequential(nn.Conv2d(3, drawn.channels, 1), *drawn.blocks, nn.Flatten())
+    assert_same_bits(net.eval(), pixels(2, 3, pick([5, 7, 12]), pick([2, 9])), RUNNABLE[1:])
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("seed", range(16))
+def test_a_drawn_layer(seed):
+    pick = random.Random(seed).choice
+    layer, levels = drawn_convolution(pick), INPUTS[seed % len(INPUTS)] if seed % 5 else None
+    with_integers(layer, WEIGHTS[seed % len(WEIGHTS)] if seed % 10 else SIGNS, levels, step=1 / len(levels or "-"))
+    centre = Function(lambda x: 2 * x - 0.7)
+    net = nn.Sequential(centre, *[BinaryActivation()] * (levels is None), layer, nn.Flatten())
+    assert_same_bits(net, pixels(2, layer.in_channels, 9, 9), RUNNABLE[2:])
+
+
+@pytest.mark.parametrize(
+    ("weights", "inputs"), [(SIGNS, range(16)), (range(-8, 8), range(256)), (range(-128, 128), range(256))]
+)
+def test_nothing_overflows_at_the_largest_values(weights, inputs):
+    layer = with_integers(nn.Linear(2184, 130, bias=False), weights, inputs, step=1e-3)
+    layer.weight[0], layer.weight[1] = weights[0], weights[-1]
+    assert_same_bits(
+        nn.Sequential(nn.Flatten(), layer), torch.full((1, 3, 26, 28), 255, dtype=torch.uint8), RUNNABLE[2:]
+    )
+
+
+def test_curves_gates_depthwise_layers_and_a_batch_size_in_the_code():
+    depthwise = nn.Conv2d(3, 3, 3, groups=3), nn.GELU(), nn.AvgPool2d(3, 1, 1), nn.Tanh()
+    net, images = nn.Sequential(nn.Conv2d(1, 3, 1), *depthwise, Gated()), pixels(3, 1, 9, 11)
+    assert_same_bits(small := quantize(net, [images / 255], weights=3, activations=5, verbose=False), images)
+    export_library(nn.Sequential(small, Function(lambda x: x.view(len(x), -1))), images / 255, "net.o")
+    torch.testing.assert_close(Native("net.o")(images), small(images / 255), atol=0.02, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*not the official")
+@pytest.mark.parametrize("name", ["cnv", "resnet20"])
+def test_a_published_network(name, samples, cache):
+    images, labels = next(iter(lu.CIFAR10DataModule(samples, cache_dir=cache, batch_size=100).test_dataloader()))
+    if name == "cnv":
+        net = test_published.loaded(test_published.cnv(), samples / "weights/finn-cnv-cifar10.safetensors")
+        model = nn.Sequential(Function(lambda x: 2 * x - 1), net)
+    else:
+        model = test_published.resnet20(samples, images)
+    images = (images * 255).round().byte()
+    assert_same_bits(model, images[:1], [*RUNNABLE[2:], "native"])
+    assert (Native("net.o")(images).argmax(1) == labels).float().mean() > 0.7
+
+
+def test_the_tiny_network_fits_a_small_cortex_m4():
+    model, images = tiny((32, 64, 128), 32)
+    export_library(model, images / 255, "net.o", target="cortex-m4")
+    (library := SYSTEMS["cortex-m4"]("net.o"))(images[:1])
+    assert library.numbers["WORKSPACE_BYTES"] + library.stack_bytes < 44 * 1024
+    assert 0 <= library.numbers["FLASH_BYTES"] - len(library.image) < 200
+    assert len(library.image) < 72 * 1024
+
+
+def test_the_guards_notice_a_workspace_that_is_too_small():
+    model, images = tiny()
+    for name, error in (("cortex-m4", (unicorn.UcError, AssertionError)), ("wasm32", Exception)):
+        export_library(model, images / 255, "net.o", target=name)
+        (library := SYSTEMS[name]("net.o")).numbers["WORKSPACE_BYTES"] //= 2
+        with pytest.raises(error):
+            library(images[:1])
+
+
+def test_threads_call_it_at_once():
+    model, _ = tiny((32, 32), 32)
+    export_library(model, (images := pixels(40, 3, 32, 32)) / 255, "net.o")
+    library = Native("net.o")
+
+    def score(image):
+        scores, workspace = torch.empty(10), ctypes.create_string_buffer(library.numbers["WORKSPACE_BYTES"])
+        library.function(image.data_ptr(), scores.data_ptr(), workspace)
+        return scores
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_identical(torch.stack([*pool.map(score, images.permute(0, 2, 3, 1).contiguous())]), library(images))
+
+
+@needs_cc
+@pytest.mark.parametrize("compiler", [["cc", "-std=c99"], ["c++", "-xc++"]])
+def test_two_networks_in_one_program_and_any_text_in_the_names(compiler):
+    names = ['say "hi"', "back\\", "*/ #error", "new\nline", "??/", "ü1", "猫", "%s", "", "/*"]
+    model, images = tiny()
+    export_library(model, images / 255, "7 ü*.o", class_names=names)
+    export_library(model, images / 255, "sub/other-net.o")
+    Path("main.c").write_text("""#include <stdio.h>
+#include <stdlib.h>
+#include "7 ü*.h"
+#include "sub/other-net.h"
+int main(void) {
+    static uint8_t pixels[NET_7_HEIGHT * NET_7_WIDTH * NET_7_CHANNELS];
+    float a[NET_7_CLASSES], b[OTHER_NET_CLASSES];
+    net_7_run(pixels, a, malloc(NET_7_WORKSPACE_BYTES));
+    other_net_run(pixels, b, malloc(OTHER_NET_WORKSPACE_BYTES));
+    for (int i = 0; i < 10; i++) printf("%s|", net_7_class_names[i]);
+    return a[3] != b[3];
+}""")
+    subprocess.run(
+        [*compiler, "-Wall", "-Wextra", "-pedantic", "-Werror", "main.c", "-xnone", "7 ü*.o", "sub/other-net.o"],
+        check=True,
+    )
+    assert subprocess.check_output(["./a.out"]).decode().split("|") == [*names, ""]
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "message"),
+    [
+        ([nn.LayerNorm(4), Function(torch.exp)], {}, "layer_norm, exp, which only torch can run"),
+        ([Function(torch.sign)], {}, "signs that may be 0.*BinaryActivation"),
+        ([Function(lambda x: x if x.sum() > 0 else -x)], {}, "cannot be traced.*branches"),
+        ([Function(lambda x: x * torch.nan)], {}, "not finite"),
+        ([], {"target": "avr"}, "no target 'avr'.*cortex-m4"),
+        ([], {"path": "net.so"}, "ends in .o"),
+        ([], {"path": "mine.o"}, "mine.h is no exported header"),
+        ([], {"class_names": "abc"}, "3 `class_names`"),
+    ],
+)
+def test_what_is_refused(layers, options, message):
+    Path("mine.h").write_text("int mine;")
+    net = with_statistics(nn.Sequential(*layers, with_integers(nn.Conv2d(3, 4, 4), SIGNS), nn.Flatten()))
+    with pytest.raises(lu.UsageError, match=message):
+        export_library(net, torch.rand(2, 3, 4, 4), **{"path": "net.o", **options})
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("mine.h", "int mine;")]
+
+
+@pytest.mark.parametrize("failing", ["net.o", "net.h"])
+def test_no_half_of_a_pair_is_left(failing, monkeypatch):
+    def replace(source, path, replace=atomic.os.replace):
+        if path.name == failing:
+            raise OSError("failed")
+        replace(source, path)
+
+    monkeypatch.setattr(atomic.os, "replace", replace)
+    with pytest.raises(OSError, match="failed"):
+        export_library(tiny()[0], torch.rand(1, 3, 8, 8), "net.o")
+    assert not list(Path().iterdir())
+
+
+@needs_cc
+def test_from_the_shell_to_the_c_example_with_the_loaders_normalization():
+    model = lu.ImageClassifier(ConvNet(in_channels=1, width=8), 10)
+    saver = lu.TemplateCheckpoint("m.%.pt")
+    trainer(lu.Quantize(weights=4, activations=8), saver, max_steps=9).fit(model, lu.DigitsDataModule(normalize=True))
+    main(["export", "m.9.pt", "net.o"])
+    assert "BILINEAR" in Path("net.h").read_text()
+    subprocess.run(["cc", "-Wall", "-Werror", "-I.", ROOT / "examples/c/classify.c", "net.o"], check=True)
+    for size in ((8, 8), (50, 31), (5, 13)):
+        (image := Image.fromarray(pixels(*size, 3).numpy())).save("image.ppm")
+        Path("image.ppm").write_bytes(Path("image.ppm").read_bytes().replace(b"\n", b"\n# a comment\n", 1))
+        score, label = model.eval()(model.prepare(image)[None])[0].max(0)
+        name, _, printed = subprocess.check_output(["./a.out", "image.ppm"], text=True).split()
+        assert (name, float(printed[:-1])) == (str(label.item()), pytest.approx(score.item(), abs=0.02))
+    assert subprocess.run(["./a.out", "net.h"], capture_output=True, check=False).returncode == 1
+    with pytest.raises(lu.UsageError, match="no use for target"):
+        main(["export", "m.9.pt", "net.onnx", "--target", "wasm32"])
+
+
+def test_the_bare_metal_example_runs_from_its_reset_vector():
+    model, images = tiny()
+    export_library(model, images / 255, "net.o", target="cortex-m4")
+    folder, cpu = ROOT / "examples/cortex-m4", ["-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"]
+    zig("cc", *cpu, "-Os", "-I.", "-c", folder / "main.c", "-o", "main.o")
+    zig("ld.lld", "-T", folder / "link.ld", "--oformat=binary", "main.o", "net.o", "-o", "net.bin")
+    machine, (*_, stack, _) = SYSTEMS["cortex-m4"].machine(None)
+    for start in (0x0800_0000, 0x2000_0000, 0xE000_0000):
+        machine.mem_map(start, 2**16)
+    machine.mem_write(0x0800_0000, flash := Path("net.bin").read_bytes())
+    machine.mem_write(0x2000_0000 + 44, images[0].permute(1, 2, 0).numpy().tobytes())
+    top, reset = struct.unpack_from("<2I", flash)
+    machine.reg_write(stack, top)
+    machine.emu_start(reset, 0)  # until it sleeps
+    mailbox, expected = machine.mem_read(0x2000_0000, 44), accelerated(model, images / 255)(images / 255)[0]
+    assert_identical(torch.tensor(np.frombuffer(mailbox, np.float32, offset=4)), expected)
+    assert mailbox[0] == expected.argmax()
+    assert machine.mem_read(0xE000_ED88, 4)[2] == 0xF0
