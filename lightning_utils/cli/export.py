@@ -9,6 +9,7 @@ from lightning_utils._common.errors import ExistingFileError, UsageError, warn
 from lightning_utils._common.files import filesystem_of
 from lightning_utils.binary.inference.library.export import SUFFIXES, target_named, write_library
 from lightning_utils.binary.inference.onnx.export import write_onnx
+from lightning_utils.binary.inference.ops import pair
 from lightning_utils.binary.inference.scorer import Scorer
 from lightning_utils.binary.packing import is_packed, pack_state
 from lightning_utils.binary.weights_file import WeightsFile
@@ -16,7 +17,7 @@ from lightning_utils.checkpoints.reading import is_safetensors, read_safetensors
 from lightning_utils.cli import predict, weights
 from lightning_utils.cli.adoption import adopt
 from lightning_utils.cli.model import build
-from lightning_utils.cli.parser import Request
+from lightning_utils.cli.parser import Request, options_of
 
 
 def export(request: Request) -> None:
@@ -28,6 +29,9 @@ def export(request: Request) -> None:
         unused = {name for name in unused if name in ("weights", "ckpt_path", "target") and request.is_typed(name)}
     if unused:
         raise UsageError(f"`export` to {path} has no use for {', '.join(sorted(unused))}. Leave that out.")
+    filesystem, inner = filesystem_of(path)
+    if filesystem.isdir(inner):
+        raise UsageError(f"{path} is a folder. Name the file to write.")
     target = target_named(given.get("target", "native")) if is_library else None
     source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()
     if target is not None:
@@ -71,6 +75,13 @@ def scorer_in(request: Request, source: WeightsFile) -> tuple[Scorer, Tensor]:
     options, known = request.options(), source.description.data
     needs_data = known is None or known.dims is None or known.test_transforms is not None
     configured = build(request, "data", options.data) if needs_data and options.data else None
+    size = (
+        options_of(options.data).get("image_size") if request.is_typed("data.image_size") and not needs_data else None
+    )
+    if size is not None and known is not None and list(pair(size)) != (known.dims or [])[1:]:
+        raise UsageError(
+            f"{source.path} is for images of {known.dims}, which the file keeps. Leave `--data.image_size` out."
+        )
     trained = predict.preparation_for(source, configured)
     data = predict.new_images([torch.zeros(trained.dims or (), dtype=torch.uint8)], trained, source, configured, None)
     model, image = weights.model_in(request, options, source, data), data.dataset_test[0][0]

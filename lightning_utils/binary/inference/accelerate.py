@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.proxy import TraceError
 
 from lightning_utils._common.errors import WrongStateError, warn
 from lightning_utils._common.requirements import import_extra
@@ -55,9 +56,10 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
     with as_validated(model):
         fast = copy_with_notes(model).cpu().eval().requires_grad_(False)
     example = tuple(item.detach().cpu() if isinstance(item, Tensor) else item for item in as_arguments(example_input))
-    expected = fast(*copies(example))
+    (tried := copy_with_notes(fast))(*copies(example))  # a call may change a model's state, so another copy gets them
     report = {name: f"float: {_why_not(layer)}" for name, layer in weighted_layers(fast).items()}
-    traces = dict(_traced(fast, {fast: example}, report))
+    found = list(_traced(tried, {tried: example}, report))
+    traces = {fast.get_submodule(name): traced for name, traced, _ in found}
 
     # Each low-bit layer can run by itself too, for a call that its owner's network does not cover.
     low_bit = [layer for name, layer in weighted_layers(fast).items() if is_low_bit(report[name])]
@@ -76,10 +78,10 @@ def accelerate(model: nn.Module, example_input: Tensor | tuple[Any, ...], *, ver
             "No layer has both low-bit weights and low-bit inputs, so the copy is no faster. Low-bit weights alone "
             "make a model smaller, not faster: give it such inputs with `quantize(model, batches, activations=4)`."
         )
-        return fast
-    result = fast(*copies(example))  # this first call also compiles the kernels
-    if not any(outcome.startswith("integers") for outcome in report.values()):  # where some value is always at an edge
-        _warn_if_different(result, expected)
+    for name, traced, arguments in found:
+        result = fast.get_submodule(name)(*copies(arguments))  # this first call compiles the kernels
+        if not any(x.startswith("integers") for x in traced.report.values()):  # where some value is always at an edge
+            _warn_if_different(result, tried.get_submodule(name)(*copies(arguments)))
     return fast
 
 
@@ -126,8 +128,11 @@ def _calls_within(module: nn.Module, example: tuple[Any, ...]) -> Calls:
     return calls
 
 
-def _traced(model: nn.Module, calls: Calls, report: dict[str, str]) -> Iterator[tuple[nn.Module, "Traced"]]:
-    """Trace each of these parts of `model` whole or, where that fails, the parts within it."""
+def _traced(model: nn.Module, calls: Calls, report: dict[str, str]) -> Iterator[tuple[str, "Traced", tuple[Any, ...]]]:
+    """Trace each of these parts of `model` whole or, where that fails, the parts within it.
+
+    Those with a low-bit layer come back, by their names and with their arguments.
+    """
     from lightning_utils.binary.inference.forward import Traced
 
     names = {module: name for name, module in model.named_modules()}
@@ -139,6 +144,7 @@ def _traced(model: nn.Module, calls: Calls, report: dict[str, str]) -> Iterator[
         except Exception as error:  # the model's code can fail on a proxy in any way
             yield from _traced(model, _calls_within(part, example), report)
             reason = str(error).partition("\n")[0]
+            reason = reason if isinstance(error, TraceError) else f"the tracer does not support its code ({reason})"
             report[names[part]] = f"float: {reason}" if is_weighted(part) else f"not fused as a whole: {reason}"
             continue
         layers = {f"{names[part]}.{name}".strip("."): outcome for name, outcome in traced.report.items()}
@@ -146,7 +152,7 @@ def _traced(model: nn.Module, calls: Calls, report: dict[str, str]) -> Iterator[
         if any(map(is_low_bit, layers.values())):
             if left := traced.network.left_to_torch:
                 report.setdefault(names[part], f"left to torch: {', '.join(dict.fromkeys(left))}")
-            yield part, traced
+            yield names[part], traced, example
 
 
 def _warn_if_different(result: Any, expected: Any) -> None:

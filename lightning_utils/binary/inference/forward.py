@@ -14,7 +14,7 @@ from lightning_utils.binary.inference.network import Network, leaves, mapped
 from lightning_utils.binary.inference.ops import OtherInputError
 from lightning_utils.binary.inference.passes import as_network, optimized
 from lightning_utils.binary.inference.tracing import trace
-from lightning_utils.binary.inference.watch import Watch
+from lightning_utils.binary.inference.watch import Watch, plain_state
 from lightning_utils.binary.probe import copies
 from lightning_utils.scheme.inputs import InputFirst
 from lightning_utils.scheme.notes import copy_with_notes
@@ -60,7 +60,10 @@ def checked_graph(
     if not all(isinstance(x, Tensor | int | float | str | None) for x in example):
         raise TraceError("it takes other arguments than tensors, numbers and text")
     module = _own_copy(module)
-    expected, graph = module(*copies(example)), trace(module, copies(example), is_fixed=is_fixed)
+    expected, before = module(*copies(example)), plain_state(module)  # the first call may fill a cache
+    graph = trace(module, copies(example), is_fixed=is_fixed)
+    if plain_state(module) != before:
+        raise TraceError("it keeps a state, or stores a result as an attribute")
     try:
         result = as_network(graph)(*(x for x in example if isinstance(x, Tensor)))
         torch.testing.assert_close(result, expected, equal_nan=True)
@@ -119,7 +122,7 @@ class FusedForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _needs_torch(self, args: Sequence[Any]) -> bool:
-        if torch.is_autocast_enabled("cpu") or torch.jit.is_tracing():
+        if torch.is_autocast_enabled("cpu") or torch.jit.is_tracing() or any(map(_is_special, args)):
             return True
         if not torch.is_grad_enabled():
             return False
@@ -145,6 +148,13 @@ class FusedForward:
         if not newest or newest[0].form != form:
             raise OtherInputError("no network covers it")
         return newest[0].run(tensors)
+
+
+def _is_special(x: Any) -> bool:
+    """Whether a tensor stands for more than its values, as under `vmap` or with a tangent."""
+    if not isinstance(x, Tensor):
+        return False
+    return torch.func.debug_unwrap(x) is not x or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 def _form_of(arguments: Sequence[Any]) -> list[Any]:

@@ -122,6 +122,13 @@ class _Value(fx.Proxy):
             raise TraceError("it calls `len` on a tensor, where `x.shape[0]` can be traced")
         return len(self.example)
 
+    def __hash__(self) -> int:
+        """A size that is looked up in a set or a dict must stay as it is."""
+        if "size" not in self.node.meta:
+            return id(self)
+        self.tracer.to_bool(self == self.example)
+        return hash(self.example)
+
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.record(operator.setitem, self, index, value)
 
@@ -194,6 +201,9 @@ class _Tracer(GraphAppendingTracer):
             value.memories |= first.memories
         return value
 
+    def copy_of(self, constant: Tensor) -> _Value:
+        return self.value(self.graph.call_function(torch.clone, (constant,)), constant.clone())
+
     def _after_a_change(self, value: _Value, node: fx.Node) -> _Value:
         memories = value.memories
         for other in list(self._alive.values()):
@@ -208,7 +218,7 @@ class _Tracer(GraphAppendingTracer):
         tensors = [x for x in leaves(example) if isinstance(x, Tensor)]
         value.memories = {self._memories.setdefault(x.untyped_storage(), object()) for x in tensors}
         if isinstance(example, Tensor):
-            node.meta.update(shape=tuple(example.shape), dtype=example.dtype)
+            node.meta.update(shape=tuple(example.shape), dtype=example.dtype, memories=value.memories)
 
     @staticmethod
     def node_of(value: Any) -> Any:
@@ -253,5 +263,6 @@ def trace(module: nn.Module, example: Sequence[Any], *, is_fixed: bool = False) 
         raise TraceError("it changes its input in place")
     if other := [x for x in leaves(output) if not isinstance(x, _Value | Tensor | int | float | str | None)]:
         raise TraceError(f"it returns a {type(other[0]).__name__}")
+    output = mapped(lambda x: tracer.copy_of(x) if isinstance(x, Tensor) else x, output)  # the caller may change it
     graph.output(mapped(tracer.node_of, output))
     return graph

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-_PLAIN = nn.Module()  # whose other tables no call reads
+_NEVER_READ = vars(nn.Module()).keys() - {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
 
 
 class _Counted:
@@ -48,28 +47,49 @@ class _CountedBuffer(_Counted, Tensor):  # type: ignore[misc]
 _COUNTED: dict[type, Any] = {nn.Parameter: _CountedParameter, Tensor: _CountedBuffer}
 
 
+def _views(module: nn.Module) -> list[Any]:
+    """The attributes of each part, and what their tuples, lists and dicts hold at any depth. They follow any change."""
+    views: list[Any] = []
+    seen: set[int] = set()
+
+    def add(value: Any) -> None:
+        if isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            view = value.values() if isinstance(value, dict) else value
+            views.extend([view] * (not isinstance(value, tuple) or any(isinstance(x, Tensor) for x in value)))
+            for each in view:
+                add(each)
+
+    for attributes in map(vars, module.modules()):
+        views.append(attributes.values())
+        for name in attributes.keys() - _NEVER_READ:
+            add(attributes[name])
+    return views
+
+
+def plain_state(module: nn.Module) -> list[Any]:
+    """What a call that keeps no state leaves equal. It may store its weights again, but no stand-in for a tensor."""
+    values = chain.from_iterable(_views(module))
+    return [x if isinstance(x, int | float | str) else Tensor if isinstance(x, Tensor) else type(x) for x in values]
+
+
 class Watch:
-    """Compares the attributes of all parts, what their lists and dicts hold, and the versions of their tensors."""
+    """Compares the classes and the attributes of all parts, and the versions of their tensors."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.views: list[Any] = []
-        for attributes in map(vars, module.modules()):
-            tables = (x for name, x in attributes.items() if name in _TABLES or not hasattr(_PLAIN, name))
-            self.views += [
-                attributes.values(),
-                *(x.values() if isinstance(x, dict) else x for x in tables if isinstance(x, dict | list)),
-            ]
-        self.values = tuple(chain.from_iterable(self.views))
-        self.tensors = [x for x in self.values if isinstance(x, Tensor) and not x.is_inference()]
+        self.parts, self.views = list(module.modules()), _views(module)
+        self.kinds, self.values = list(map(type, self.parts)), tuple(chain.from_iterable(self.views))
+        self.tensors = [x for x in self.values if isinstance(x, Tensor)]
+        self.is_blind = any(x.is_inference() for x in self.tensors)  # since those have no version
         for tensor in self.tensors:
             tensor.__class__ = _COUNTED.get(type(tensor), type(tensor))
-        self.versions = [tensor._version for tensor in self.tensors]
+        self.versions = [] if self.is_blind else [tensor._version for tensor in self.tensors]
 
     def has_changed(self) -> bool:
         try:
-            return (
-                tuple(chain.from_iterable(self.views)) != self.values
-                or [x._version for x in self.tensors] != self.versions
+            is_same = (
+                tuple(chain.from_iterable(self.views)) == self.values and list(map(type, self.parts)) == self.kinds
             )
         except (RuntimeError, ValueError):  # a new tensor or array has been compared with the old
             return True
+        return self.is_blind or not is_same or [x._version for x in self.tensors] != self.versions

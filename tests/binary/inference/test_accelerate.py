@@ -85,12 +85,21 @@ def through_a_copy_that_may_be_none(self, x):
     return x
 
 
+def remembering(self, x):
+    before, self.last = getattr(self, "last", 0), x
+    return x - before
+
+
+def counting_in_python(self, x):
+    self.count = getattr(self, "count", 0) + 1
+    return x * (self.count > 1)
+
+
 def counting(self, x):
     self.calls += 1
     return x * self.calls
 
 
-@pytest.mark.filterwarnings("ignore:The accelerated model differs")  # since it has counted more calls
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
@@ -101,6 +110,8 @@ def counting(self, x):
         (through_a_copy_that_may_be_none, "through a view"),
         (through_a_view, "through a view"),
         (counting, "kept a state"),
+        (remembering, "keeps a state"),
+        (counting_in_python, "keeps a state"),
     ],
 )
 def test_what_cannot_be_traced_has_its_parts_fused(body, reason):
@@ -109,18 +120,18 @@ def test_what_cannot_be_traced_has_its_parts_fused(body, reason):
     assert reason in fast.popcount_report[""]
     assert fast.popcount_report["layer"] == fast.popcount_report["block.conv"] == "popcount"
     assert fast.layer.forward.traces
-    fast.calls.zero_()
-    assert_same_scores(fast(x), net(x))
+    for each in (x, -x):
+        assert_same_scores(fast(each), net(each))
 
 
 class Choosy(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.norm = conv(8, 8), nn.BatchNorm2d(8)
-        self.gains = [1.0]
+        self.gains = {"all": [1.0]}
 
     def forward(self, x, gain=1):
-        out = self.norm(self.layer(torch.where(x > 0, 1.0, -1.0))) * (gain * self.gains[-1])
+        out = self.norm(self.layer(torch.where(x > 0, 1.0, -1.0))) * (gain * self.gains["all"][-1])
         return out.flatten(1) if x.shape[-1] > 5 else out
 
 
@@ -152,7 +163,7 @@ def set_data(model):
         lambda model: setattr(model.norm, "eps", 3.0),
         lambda model: setattr(model.layer, "stride", (2, 2)),
         lambda model: setattr(model.norm, "bias", nn.Parameter(torch.ones(8), requires_grad=False)),
-        lambda model: model.gains.append(2.0),
+        lambda model: model.gains["all"].append(2.0),
         lambda model: model.norm.train(),
         lambda model: model.train(),
     ],
@@ -174,13 +185,42 @@ def test_code_that_depends_on_the_batch_size_or_on_a_constant():
     class Dependent(Choosy):
         def forward(self, x):
             x = super().forward(x) + (1 if self.norm.running_var.sum() > 0 else 2)
+            x = x * {4: 0.5}.get(x.shape[0], 1)
             return (x if x.shape[0] % 3 else -x).mean((2, 3), keepdim=True).squeeze()
 
     net = with_statistics(Dependent())
     fast = accelerated(net, torch.randn(2, 8, 4, 4))
     for x in (torch.randn(batch, 8, 4, 4) for batch in (1, 2, 3, 4, 6)):
         assert_same_scores(fast(x), net(x))
-    assert len(fast.forward.traces) == 3
+    assert len(fast.forward.traces) == 5
+
+
+def test_the_outputs_share_no_memory_that_the_models_do_not():
+    class Copying(Choosy):
+        def forward(self, x):
+            return (y := super().forward(x)), y.clone(), x.clone(), torch.zeros(())
+
+    net, x = with_statistics(Copying()), torch.randn(2, 8, 4, 4)
+    fast, expected = accelerated(net, x), net(x)
+    first, *others = fast(x)
+    for each in others:
+        each += 5
+    assert_same_scores([first, *fast(x)], [expected[0], *expected])
+    assert fast.forward.traces
+
+
+def test_tangents_vmap_and_inference_tensors_take_the_models_own_code():
+    net, x = with_statistics(nn.Sequential(Functional(8, 8, 1))).requires_grad_(False), torch.randn(2, 8, 4, 4)
+    fast = accelerated(net, x)
+    assert_same_scores(torch.vmap(fast)(x[:, None]), net(x)[:, None])
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, torch.ones_like(x))
+        assert_same_scores(*(tuple(torch.autograd.forward_ad.unpack_dual(each(dual))) for each in (fast, net)))
+    with torch.inference_mode():
+        fast[0].norm.running_mean = net[0].norm.running_mean = torch.zeros(8)
+        for _ in range(3):
+            net[0].norm.running_mean += 1
+            assert_same_scores(fast(x), net(x))
 
 
 def test_a_map_of_one_pixel_has_the_layout_that_later_code_expects():

@@ -136,11 +136,11 @@ def test_real_layers_and_means_give_the_same_bits_on_every_target(block, three_p
 
 
 def test_the_workspace_is_planned_by_lifetimes():
-    """A map of nibbles takes the place of the one before it, and the map before the pooling is never stored."""
+    """Two maps of nibbles are alive at a time, and the map before the pooling is never stored."""
     layers = [with_integers(nn.Conv2d(16, 16, 3, padding=1), SIGNS, range(16)) for _ in range(5)]
     network = network_of(nn.Sequential(*layers, nn.MaxPool2d(2)), torch.rand(1, 16, 8, 8))
     schedule = lower(network, [(1, 16, 8, 8)], target.TARGETS[-1])
-    assert schedule.workspace_size == 16 * 8 * 8 // 2 + schedule.calls[1].fields["scratch_size"]
+    assert schedule.workspace_size == 2 * 16 * 8 * 8 // 2 + schedule.calls[1].fields["scratch_size"]
 
 
 def test_the_kernel_follows_the_cpus_features(monkeypatch):

@@ -163,6 +163,10 @@ def test_the_file_takes_plain_pixels_where_the_loader_normalized(is_ours):
         (lambda x: x if x.shape[0] % 2 else -x, "depends on it"),
         (lambda x: x * (2 if x.shape[0] == 1 else 1), "batch size"),
         (lambda x: x if x.sum() > 0 else -x, "branches on the values"),
+        (lambda x: x if torch.zeros(x.shape[0], 20).copy_(x).max() > 0 else -x, "branches on the values"),
+        (lambda x: nn.functional.avg_pool2d(x.view(-1, 1, 4, 5), 2, divisor_override=1).flatten(1), "divisor_override"),
+        (lambda x: nn.functional.avg_pool2d(x.view(-1, 1, 4, 5), (2,), (3,)).flatten(1), "does not run"),
+        (lambda x: x.median(1, keepdim=True).values, "cannot write aten.median"),
         (lambda x: x.as_strided(x.shape, (20, 1)), "as_strided.*layout"),
     ],
 )

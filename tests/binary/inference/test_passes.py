@@ -144,6 +144,8 @@ GAINS = torch.linspace(-1, 2, 8).view(8, 1, 1)
         (lambda x: x.mean((-1, -2), keepdim=True), ops.AdaptivePool),
         (lambda x: x.amax(dim=[2, 3], keepdim=True), ops.AdaptivePool),
         (lambda x: x.mean((1, 2), keepdim=True), None),
+        (lambda x: x.mean(axis=(2, 3), keepdims=True), ops.AdaptivePool),
+        (lambda x: x.mean((2, 3), dtype=torch.float32), None),
         (lambda x: functional.avg_pool2d(x, x.shape[3]), ops.AdaptivePool),
         (lambda x: functional.max_pool2d(x, x.shape[3] // 2), ops.Pool),
         (nn.Flatten(), ops.Flatten),
@@ -196,6 +198,17 @@ def test_a_maximum_goes_first_where_that_keeps_the_order(is_binary, first):
         return functional.max_pool2d((layer(sign(x)) * GAINS).relu(), 3, 2, 1)
 
     assert first in repr(of_kind(Step, after(passes.fuse_steps, function, up_to(passes.fuse_steps)))[1])
+
+
+def test_merge_affines_keeps_a_sum_that_is_there_to_round():
+    assert (
+        len(
+            of_kind(
+                ops.Affine, after(passes.merge_affines, lambda x: x + 2.0**23 - 2.0**23, up_to(passes.merge_affines))
+            )
+        )
+        == 2
+    )
 
 
 def test_fuse_steps_writes_only_bits_between_binary_layers():

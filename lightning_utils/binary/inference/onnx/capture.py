@@ -1,5 +1,6 @@
 """From a module to ONNX's operators, as a function that holds at any batch size, or else a refusal."""
 
+import re
 import sys
 from collections import defaultdict
 from functools import partial
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_utils._common.errors import UsageError
+from lightning_utils.binary.inference.network import leaves
 from lightning_utils.scheme.inputs import IntegerInput
 from lightning_utils.scheme.rounding import rounded
 
@@ -52,14 +54,25 @@ class _Constants(TorchFunctionMode):
         super().__init__()
         self.answers: dict[Any, list[Any]] = defaultdict(list)  # by the place in the code. None is not a constant
         self.asked: dict[Any, int] | None = None
+        self.has_lost_track = False
+
+    def _followed(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """A write into another tensor does not change its class, so after one nothing counts as constant."""
+        tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+        versions = [(x, x._version) for x in tensors if not isinstance(x, _FromTheImages)]
+        result = function(*args, **kwargs)
+        self.has_lost_track |= len(versions) < len(tensors) and any(x._version != version for x, version in versions)
+        return result
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", "") not in _READS:
-            return function(*args, **kwargs or {})
+            return (
+                self._followed(function, args, kwargs or {}) if self.asked is None else function(*args, **kwargs or {})
+            )
         place = (frame := sys._getframe(1)).f_code, frame.f_lasti
         if self.asked is None:
             answer = function(*args)
-            self.answers[place].append(None if isinstance(args[0], _FromTheImages) else answer)
+            self.answers[place].append(None if self.has_lost_track or isinstance(args[0], _FromTheImages) else answer)
             return answer
         self.asked[place] += 1
         answer = next(iter(self.answers[place][self.asked[place] - 1 :]), None)
@@ -86,15 +99,21 @@ def captured(model: nn.Module, example: Tensor) -> ir.Model:
             low, high = round(float(module.low)), round(float(module.high))
             if max(high, 0) - min(low, 0) <= 255:
                 vars(module)["forward"] = partial(_rounded_input, step=float(module.step), low=low, high=high)
-    program: Any = torch.onnx.export(
-        _program(model, example),
-        input_names=["images"],
-        output_names=["scores"],
-        custom_translation_table={torch.ops.lightning_utils.rounded_input.default: _in_standard_operators},
-        optimize=False,
-        dynamo=True,
-        verbose=False,
-    )
+    try:
+        program: Any = torch.onnx.export(
+            _program(model, example),
+            input_names=["images"],
+            output_names=["scores"],
+            custom_translation_table={torch.ops.lightning_utils.rounded_input.default: _in_standard_operators},
+            optimize=False,
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        operator = re.search(r"target=torch\.ops\.([\w.]+)", str(error))
+        raise UsageError(
+            f"torch cannot write {operator[1] if operator else 'this model'} as ONNX. Replace that."
+        ) from error
     _simplify(file := program.model, max((weight.numel() for weight in model.parameters()), default=0))
     for end in (*file.graph.inputs, *file.graph.outputs):
         if end.shape is None or not end.shape.rank() or end.shape.is_static(0):
@@ -118,6 +137,8 @@ def _program(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
         raise UsageError(
             f"The model calls {strided[0]}, which depends on the layout in memory. Use `unfold` or slices."
         )
+    if any("avg_pool" in str(node.target) and any(node.args[6:]) for node in program.graph.nodes):
+        raise UsageError("The model pools with `divisor_override`, which ONNX lacks. Multiply the average instead.")
     ours, theirs = (each(example[:1].clone()).flatten() for each in (program.module(check_guards=False), model))
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 1e-4, 1e-5, equal_nan=True):
         raise UsageError(f"The model computes something else at batch size 1, or keeps a state. {_BY_THE_BATCH}")

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_utils._common.errors import WrongTypeError, warn
+from lightning_utils._common.errors import UsageError, WrongTypeError, warn
 from lightning_utils._common.requirements import import_extra
 from lightning_utils.binary.inference.scorer import Scorer
 from lightning_utils.checkpoints.atomic import atomic_write
 from lightning_utils.checkpoints.description import KEY
 
+_WITH_EDGES = ("QuantizeLinear", "Round", "Floor", "Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _PREPARATION = ("dims", "decoding", "resampling", "sizing", "eval_crops", "test_transforms")
 
 
@@ -55,7 +56,7 @@ def export_onnx(
 
 def write_onnx(scorer: Scorer, example: Tensor, path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> int:
     """Return how many weights are packed. The `scorer` is changed."""
-    for package in ("onnx", "onnxscript"):
+    for package in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(package, "onnx")
     import onnx_ir as ir
     from onnx_ir.passes import common as passes
@@ -63,7 +64,7 @@ def write_onnx(scorer: Scorer, example: Tensor, path: str | os.PathLike[str], me
     from lightning_utils.binary.inference.onnx import capture, editing, integers, weights
 
     with torch.no_grad():
-        file = capture.captured(scorer, example.detach().cpu()[[0, -1]].contiguous())
+        file = capture.captured(scorer, example := example.detach().cpu()[[0, -1]].contiguous())
     edit = editing.Editor(file.graph)
     packed = integers.use_integers(edit) + weights.pack_weights(edit)
     # The metadata of the nodes holds tracebacks, with the paths of this machine.
@@ -82,6 +83,31 @@ def write_onnx(scorer: Scorer, example: Tensor, path: str | os.PathLike[str], me
     }
     for key, value in described.items():
         proto.metadata_props.add(key=key, value=json.dumps(value))
+    _try_out(content := proto.SerializeToString(), scorer, example, {node.op_type for node in graph.node})
     with atomic_write(path) as stream:
-        stream.write(proto.SerializeToString())
+        stream.write(content)
     return packed
+
+
+def _try_out(content: bytes, scorer: Scorer, example: Tensor, operators: set[str]) -> None:
+    """Run the file. Its scores must be the model's, unless it rounds, where a value at an edge changes them all."""
+    runtime = import_extra("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        (scores,) = runtime.InferenceSession(content, options, ["CPUExecutionProvider"]).run(
+            None, {"images": example.numpy()}
+        )
+    except Exception as error:  # its classes have no common base
+        if "NOT_IMPLEMENTED" in str(error):  # it lacks a kernel, as for a dtype, which another runtime may have
+            return
+        raise UsageError(
+            f"torch has written a file that does not run: {error}. Write that operation otherwise."
+        ) from error
+    with torch.no_grad():
+        expected = scorer(example.clone())
+    tolerance = max(1e-2, 20 * torch.finfo(expected.dtype).eps) * float(expected.nan_to_num(0, 0, 0).abs().max())
+    if operators.isdisjoint(_WITH_EDGES) and not torch.allclose(torch.from_numpy(scores), expected, 0, tolerance, True):
+        raise UsageError(
+            "torch has written a file that gives other scores than the model. Simplify its rarer operations."
+        )

@@ -9,11 +9,20 @@ from torch import fx
 
 from lightning_utils.binary.inference.tracing import expect, shape_of
 
+_NUMPYS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}  # names that torch takes too
+
+
+class UnknownOptionError(Exception):
+    """A call has an option that might change what it computes."""
+
 
 def arguments(node: fx.Node, *names: str, **defaults: Any) -> list[Any]:
     """A node's arguments by position, however they were passed. Those of `names` have None as their default."""
     wanted = {**dict.fromkeys(names), **defaults}
-    return list({**wanted, **dict(zip(wanted, node.args, strict=False)), **node.kwargs}.values())[: len(wanted)]
+    options = {_NUMPYS.get(name, name): x for name, x in node.kwargs.items()}
+    if any(x is not None and x is not False for name, x in options.items() if name not in (*wanted, "inplace")):
+        raise UnknownOptionError
+    return list({**wanted, **dict(zip(wanted, node.args, strict=False)), **options}.values())[: len(wanted)]
 
 
 def operands(node: fx.Node) -> Sequence[fx.Node]:

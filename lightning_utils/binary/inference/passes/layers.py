@@ -41,7 +41,7 @@ class _Layer:
 
     def find_input(self) -> None:
         if self.source.target is rounded_input:
-            source, step, low, high = arguments(self.source, "x", "step", "low", "high")
+            source, step, low, high = arguments(self.source, "input", "step", "low", "high")
             gains = torch.full([self.weight.shape[1] * self.groups], 1 / step)
             if (rounding := Round(gains, low, high)).top <= 255:
                 self.source, self.encode, self.step = source, rounding, step

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from lightning_utils.binary.inference.ops import CURVES, Affine, Clamp, Combine, Curve, PReLU
+from lightning_utils.binary.inference.ops import CURVES, Affine, Clamp, Combine, Curve, Op, PReLU
 from lightning_utils.binary.inference.passes import shapes
-from lightning_utils.binary.inference.passes.editing import arguments, insert, is_a_map, replace
+from lightning_utils.binary.inference.passes.editing import UnknownOptionError, arguments, insert, is_a_map, replace
 from lightning_utils.binary.inference.passes.shapes import Found
 from lightning_utils.binary.inference.tracing import name_of
 
@@ -17,17 +18,20 @@ from lightning_utils.binary.inference.tracing import name_of
 def recognize_operations(graph: fx.Graph) -> None:
     """Replace each node that is one of `ops`, or two in a row, by those."""
     for node in list(graph.nodes):
-        if is_a_map(node) and (recognize := _BY_NAME.get(name_of(node))) and (found := recognize(node)):
-            ops, inputs = found
-            if not all(map(is_a_map, inputs)) or (
-                isinstance(ops[0], Affine) and inputs[0].meta["shape"] != node.meta["shape"]
-            ):
-                continue
-            for op in ops:
-                shape = op.output_shape(*(x.meta["shape"] for x in inputs))
-                inputs = [insert(node, op, *inputs, like=node)]
-                inputs[0].meta["shape"] = shape
-            replace(node, inputs[0])
+        if is_a_map(node) and (recognize := _BY_NAME.get(name_of(node))):
+            with suppress(UnknownOptionError):
+                _replace(node, *recognize(node) or ([], []))
+
+
+def _replace(node: fx.Node, ops: list[Op], inputs: list[fx.Node]) -> None:
+    if not ops or not all(map(is_a_map, inputs)):
+        return
+    for op in ops:
+        shape = op.output_shape(*(x.meta["shape"] for x in inputs))
+        inputs = [insert(node, op, *inputs, like=node)]
+        inputs[0].meta["shape"] = shape
+    if shape == node.meta["shape"]:  # and not broadcast, in which case nothing uses the new nodes
+        replace(node, inputs[0])
 
 
 def _unexpanded(value: Any, other: Any) -> Any:
@@ -115,7 +119,8 @@ def _prelu(node: fx.Node) -> Found:
 
 
 def _curve(node: fx.Node) -> Found:
-    return [Curve("gelu_tanh" if node.kwargs.get("approximate") == "tanh" else name_of(node))], arguments(node, "input")
+    x, approximate = arguments(node, "input", "approximate")
+    return [Curve("gelu_tanh" if approximate == "tanh" else name_of(node))], [x]
 
 
 _BY_NAME: dict[str, Callable[[fx.Node], Found]] = {

@@ -8,15 +8,20 @@ from lightning_utils.binary.inference.passes.editing import insert_shape, insert
 from lightning_utils.binary.inference.tracing import Method, expect, name_of, shape_of
 
 _COPIES = {"contiguous", "clone", "detach", "to", "float", "type_as"}
+_ROUNDS = 2.0**16  # an offset from here on rounds its sum noticeably, which may be its purpose
 _VIEWS = {"view": "reshape", "view_as": "reshape_as"}
 
 
 def forget_the_layout(graph: fx.Graph) -> None:
     """Fused steps put the channels last. So copies and changes of layout go, and `view` becomes `reshape`."""
+    ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    callers = {memory for node in ends for memory in node.meta.get("memories", ())}
     for node in list(graph.nodes):
         name, source = name_of(node), node.args[0] if node.args else None
         if not isinstance(source, fx.Node) or node.meta.get("dtype", 0) != source.meta.get("dtype"):
             continue
+        if name == "clone" and all(callers & each.meta.get("memories", set()) for each in (node, source)):
+            continue  # the caller gets both, and may change one
         if name in _COPIES or (node.target is getattr and node.args[1] == "data"):
             replace(node, source)
         elif name in _VIEWS and not isinstance(node.args[-1], torch.dtype):
@@ -73,6 +78,11 @@ def merge_affines(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if not isinstance(node.target, Affine):
             continue
-        if isinstance((source := operands(node)[0]).target, Affine) and len(source.users) == 1:
+        source = operands(node)[0]
+        if (
+            isinstance(source.target, Affine)
+            and len(source.users) == 1
+            and (source.target.offset.abs() < _ROUNDS).all()
+        ):
             source.target = source.target.then(node.target)
             replace(node, source)
