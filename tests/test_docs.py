@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is not the official")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("examples/*.ipynb"))
 COMMANDS = {"lightning-utils": main, "mv": lambda x: shutil.move(*x), "cat": lambda x: Path(*x).read_bytes()}
+PROGRAMS = {"cc ": [shutil.which("cc")], "./classify": ["./classify"], "python -m ziglang": [sys.executable]}
 
 
 def write_what_fine_tuning_needs():
@@ -60,6 +62,9 @@ def test_a_page(page):
     for command, *words in map(shlex.split, "".join(blocks(text, "bash")).splitlines()):
         if command in COMMANDS:
             COMMANDS[command](words)
+        for start, program in PROGRAMS.items():
+            if " ".join([command, *words]).startswith(start) and shutil.which("cc"):
+                subprocess.run([*program, *words], check=True, timeout=600)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = (page.parent / (target or page.name)).read_bytes()
         assert not anchor or f"#-{anchor}\n" in linked.decode().lower().replace(" ", "-").replace("`", "")

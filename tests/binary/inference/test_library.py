@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import unicorn
+import wasmtime
 from PIL import Image
 from torch import nn
 
@@ -221,6 +222,21 @@ def test_from_the_shell_to_the_c_example_with_the_loaders_normalization():
     assert subprocess.run(["./a.out", "net.h"], capture_output=True, check=False).returncode == 1
     with pytest.raises(lu.UsageError, match="no use for target"):
         main(["export", "m.9.pt", "net.onnx", "--target", "wasm32"])
+
+
+def test_the_web_pages_module_prepares_a_picture_and_names_the_classes():
+    model, images = tiny()
+    export_library(model, images / 255, "net.o", target="wasm32", class_names=list("abcdefghiü"))
+    flags = "-target wasm32-freestanding -msimd128 -O2 -nostdlib -Wl,--no-entry -I."
+    zig("cc", *flags.split(), ROOT / "examples/web/glue.c", "net.o", "-o", "net.wasm")
+    store = wasmtime.Store()
+    net = wasmtime.Instance(store, wasmtime.Module.from_file(store.engine, "net.wasm"), []).exports(store)
+    memory, picture = net["memory"], Image.fromarray(images[0].permute(1, 2, 0).numpy())
+    memory.write(store, picture.convert("RGBA").tobytes(), start := memory.grow(store, 1) * 2**16)
+    net["take"](store, start, 12, 12)
+    scores = np.frombuffer(memory.read(store, net["classify"](store))[:40], np.float32)
+    assert_identical(torch.tensor(scores), accelerated(model, images / 255)(images / 255)[0])
+    assert memory.read(store, net["class_name"](store, 9))[:3] == "ü\0".encode()
 
 
 def test_the_bare_metal_example_runs_from_its_reset_vector():
