@@ -24,7 +24,7 @@ from lightning_utils.checkpoints.weights import PACKED_FORMAT
 from lightning_utils.scheme.inputs import entries_in
 from lightning_utils.scheme.layout import Layout
 from lightning_utils.scheme.levels import Levels
-from lightning_utils.scheme.notes import FLOATS, levels_of, name_of, notes_by_key, scheme_of
+from lightning_utils.scheme.notes import FLOATS, levels_of, name_of, notes_by_key, scheme_of, without_scales
 
 _SUFFIXES = ("signs", "middle", "codes", "scales", "zero_points", "levels")
 PACKED = Format("The packed file", [lambda old: {**old, "tied": "{}", "notes": "{}"}, dict])  # 3 adds codes
@@ -161,10 +161,7 @@ def pack_state(state: Mapping[str, Any], path: str | os.PathLike[str], descripti
             "BinarizeWeights past its `start`. With `keep_real=True` the model and its checkpoints are real: in "
             "Python, call the callback's `bake(model)` and then `save_packed`."
         )
-    scheme = scheme_of(found, state)
-    for note in notes_by_key(scheme).values():
-        for name in ("scales", "dtype"):  # the file has them as tensors
-            note.pop(name, None)
+    scheme = without_scales(scheme_of(found, state))
     notes = {KEY: replace(description.to_hand_on(), scheme=scheme).stored()}
     described = {name: json.dumps(each) for name, each in (("packed", packed), ("tied", tied), ("notes", notes))}
     metadata = {name: str(value) for name, value in PACKED.stamp({"format": PACKED_FORMAT, **described}).items()}

@@ -83,6 +83,14 @@ def scheme_of_model(model: nn.Module) -> Scheme:
     return scheme_of(levels, dict(model.named_buffers(remove_duplicate=False)))
 
 
+def without_scales(scheme: Scheme) -> Scheme:
+    """For a file that has them as tensors."""
+    for note in notes_by_key(scheme := copy.deepcopy(scheme)).values():
+        for name in ("scales", "dtype"):
+            note.pop(name, None)
+    return scheme
+
+
 def notes_by_key(scheme: Scheme) -> dict[str, Note]:
     """The notes on the weights, by their keys in the state dict."""
     return {note["key"]: note for layer in scheme.values() if (note := layer["weights"])}

@@ -180,4 +180,4 @@ def _in_layout(x: Any, channels_last: bool) -> Any:
     if not isinstance(x, Tensor):
         return x
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return x.to(memory_format=layout).contiguous(memory_format=layout)
+    return (x.to(memory_format=layout) if 1 in x.shape[1:] else x).contiguous(memory_format=layout)

@@ -39,6 +39,8 @@ class Value:
 
 
 def _filled(template: Any, values: dict[Value, Any]) -> Any:
+    if type(template) is Value:
+        return values[template]
     return mapped(lambda each: values[each] if type(each) is Value else each, template)
 
 

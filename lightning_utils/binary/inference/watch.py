@@ -1,11 +1,13 @@
 """Notice any change to a module, which a network that was traced before it would miss."""
 
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+_VERSION = attrgetter("_version")
 _NEVER_READ = vars(nn.Module()).keys() - {"_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
 
 
@@ -47,29 +49,30 @@ class _CountedBuffer(_Counted, Tensor):  # type: ignore[misc]
 _COUNTED: dict[type, Any] = {nn.Parameter: _CountedParameter, Tensor: _CountedBuffer}
 
 
-def _views(module: nn.Module) -> list[Any]:
-    """The attributes of each part, and what their tuples, lists and dicts hold at any depth. They follow any change."""
-    views: list[Any] = []
-    seen: set[int] = set()
+def _holders(module: nn.Module) -> list[Any]:
+    """The dict of each part's attributes, and the tuples, lists and dicts in those at any depth."""
+    holders: dict[int, Any] = {}
 
     def add(value: Any) -> None:
-        if isinstance(value, dict | list | tuple) and id(value) not in seen:
-            seen.add(id(value))
-            view = value.values() if isinstance(value, dict) else value
-            views.extend([view] * (not isinstance(value, tuple) or any(isinstance(x, Tensor) for x in value)))
-            for each in view:
+        if isinstance(value, dict | list | tuple) and id(value) not in holders:
+            holders[id(value)] = value
+            for each in _view(value):
                 add(each)
 
     for attributes in map(vars, module.modules()):
-        views.append(attributes.values())
-        for name in attributes.keys() - _NEVER_READ:
+        holders[id(attributes)] = attributes
+        for name in (name for name in attributes if name not in _NEVER_READ):
             add(attributes[name])
-    return views
+    return list(holders.values())
+
+
+def _view(holder: Any) -> Any:
+    return holder.values() if isinstance(holder, dict) else holder
 
 
 def plain_state(module: nn.Module) -> list[Any]:
     """What a call that keeps no state leaves equal. It may store its weights again, but no stand-in for a tensor."""
-    values = chain.from_iterable(_views(module))
+    values = chain.from_iterable(map(_view, _holders(module)))
     return [x if isinstance(x, int | float | str) else Tensor if isinstance(x, Tensor) else type(x) for x in values]
 
 
@@ -77,19 +80,21 @@ class Watch:
     """Compares the classes and the attributes of all parts, and the versions of their tensors."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.parts, self.views = list(module.modules()), _views(module)
-        self.kinds, self.values = list(map(type, self.parts)), tuple(chain.from_iterable(self.views))
-        self.tensors = [x for x in self.values if isinstance(x, Tensor)]
+        self.parts, holders = list(module.modules()), _holders(module)
+        self.tensors = [x for holder in holders for x in _view(holder) if isinstance(x, Tensor)]
         self.is_blind = any(x.is_inference() for x in self.tensors)  # since those have no version
         for tensor in self.tensors:
             tensor.__class__ = _COUNTED.get(type(tensor), type(tensor))
-        self.versions = [] if self.is_blind else [tensor._version for tensor in self.tensors]
+        # Each call compares all this, which C does fastest on whole lists.
+        self.empty = [x for x in holders if not x and not isinstance(x, tuple)]
+        self.views = [_view(x) for x in holders if x and not isinstance(x, tuple)]
+        self.state = None if self.is_blind else self._state()
+
+    def _state(self) -> list[Any]:
+        return [*map(type, self.parts), *chain.from_iterable(self.views), *map(_VERSION, self.tensors)]
 
     def has_changed(self) -> bool:
         try:
-            is_same = (
-                tuple(chain.from_iterable(self.views)) == self.values and list(map(type, self.parts)) == self.kinds
-            )
+            return self.is_blind or any(self.empty) or self._state() != self.state
         except (RuntimeError, ValueError):  # a new tensor or array has been compared with the old
             return True
-        return self.is_blind or not is_same or [x._version for x in self.tensors] != self.versions

@@ -14,6 +14,7 @@ from lightning_utils._common.requirements import import_extra
 from lightning_utils.binary.inference.scorer import Scorer
 from lightning_utils.checkpoints.atomic import atomic_write
 from lightning_utils.checkpoints.description import KEY
+from lightning_utils.scheme.notes import without_scales
 
 _WITH_EDGES = ("QuantizeLinear", "Round", "Floor", "Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _PREPARATION = ("dims", "decoding", "resampling", "sizing", "eval_crops", "test_transforms")
@@ -74,9 +75,9 @@ def write_onnx(scorer: Scorer, example: Tensor, path: str | os.PathLike[str], me
     graph.ClearField("value_info")
     for part in (graph, *graph.input, *graph.output, *graph.initializer):
         part.ClearField("metadata_props")
-    data = scorer.description.data
+    data, scheme = scorer.description.data, without_scales(scorer.description.scheme)
     described = {
-        KEY: replace(scorer.description, trained_on=None, settings=None).stored(),
+        KEY: replace(scorer.description, scheme=scheme, trained_on=None, settings=None).stored(),
         **({"preparation": {name: getattr(data, name) for name in _PREPARATION}} if data and data.dims else {}),
         **metadata,
         **({} if scorer.class_names is None else {"class_names": scorer.class_names}),
