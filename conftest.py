@@ -1,5 +1,6 @@
 """Keep the tests, and the docstrings' examples, off the network, the screen and the checkout."""
 
+import gc
 import os
 import socket
 import warnings
@@ -16,6 +17,11 @@ def pytest_configure(config: pytest.Config) -> None:
     """In pyproject.toml these filters would import torch before its threads are set, and forked ranks would hang."""
     config.addinivalue_line("filterwarnings", "error::lightning_utils.UsageWarning")
     config.addinivalue_line("filterwarnings", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+
+
+def pytest_collection_finish() -> None:
+    """Lightning and torch collect garbage often, and need not look at all that the imports have made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -41,6 +41,7 @@ assert not new & {"onnx", "llvmlite", "sklearn", "advertorch", "pyautoattack", "
     [
         ("sklearn", "demo", lambda: lu.DigitsDataModule().setup()),
         ("llvmlite", "fast", lambda: accelerate(nn.Linear(2, 2), torch.ones(1, 2))),
+        ("llvmlite", "fast", lambda: lu.binary.export_library(nn.Flatten(), torch.ones(1, 1, 2, 2), "m.o")),
         ("onnxscript", "onnx", lambda: export_onnx(nn.Linear(2, 2), torch.ones(1, 2), "m.onnx")),
         ("advertorch", "advertorch", lambda: AdvertorchAttack("LinfPGDAttack")),
         ("pyautoattack", "autoattack", lambda: AutoAttack(0.1)),

@@ -24,7 +24,17 @@ _KERNEL = ir.FunctionType(ir.VoidType(), [I64] * 5)  # the record, the slots' ad
 _PARALLEL = ir.FunctionType(ir.VoidType(), [I64] * 3)  # the first part, the end of the parts, and an address
 _JOB = ("images", "group", "parts", "calls", "call_count", "strides", "slot_count", "parallel_for")
 lock = threading.Lock()  # LLVM compiles one module at a time
+_MOST_KEPT, _thread = 2**22, threading.local()
 _engines: list[Any] = []  # which own the machine code
+
+
+def _memory(size: int) -> torch.Tensor:
+    """Each thread keeps a small workspace, since the system takes long to hand out new pages."""
+    if size > _MOST_KEPT:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    if not hasattr(_thread, "memory"):
+        _thread.memory = torch.empty(_MOST_KEPT, dtype=torch.uint8, device="cpu")
+    return _thread.memory
 
 
 class Runnable:
@@ -64,7 +74,7 @@ class Runnable:
     def __call__(self, images: int, addresses: Sequence[int]) -> bytearray:
         """Run on the inputs and outputs at these addresses, without Python's lock. Return each image's two flags."""
         schedule, flags = self.schedule, bytearray(2 * images + 1)
-        memory = torch.empty(schedule.parts * schedule.workspace_size, dtype=torch.uint8, device="cpu")
+        memory = _memory(schedule.parts * schedule.workspace_size)
         own = 0, memory.data_ptr(), ctypes.addressof(ctypes.c_char.from_buffer(flags))
         if images and schedule.calls:
             self._run(array("q", (images, *self._job, *own, *addresses)).tobytes())

@@ -135,14 +135,7 @@ def lower(
         raise OtherInputError("its inputs have different batch sizes")
     (batch,), sizes = batches, {buffer: buffer.size for buffer in buffers.values() if buffer.slot == WORKSPACE}
 
-    # Threads take their own images where those share out evenly, and else their own bands of each step.
-    parts = max(min(threads, batch * sum(task.work for task in tasks) // _LEAST_WORK_FOR_A_THREAD), 1)
-    within = 1 if batch % parts == 0 or batch >= 8 * parts else parts
-    share, most = (
-        max(-(-batch // (parts // within)), 1),
-        min(max(_GROUP_SIZE * within // (place(sizes) + 1), 1), _MOST_IN_A_GROUP),
-    )
-    images = -(-share // -(-share // most))
+    parts, within, images = _shared_out(batch, sum(task.work for task in tasks), place(sizes), threads)
     calls = [
         _call(task, target, images, min(within, images * task.work // _LEAST_WORK_FOR_A_THREAD or 1)) for task in tasks
     ]
@@ -159,11 +152,22 @@ def lower(
     return Schedule(
         calls,
         images,
-        parts // within,
+        parts,
         workspace_size,
         [buffers.get(value) for value in network.inputs],
         [buffers.get(value) or lowering.known[value] for value in network.outputs],
     )
+
+
+def _shared_out(batch: int, work: int, workspace: int, threads: int) -> tuple[int, int, int]:
+    """Into how many parts the batch is cut, into how many each step, and the images in a group.
+
+    Threads take their own images where those share out evenly, and else their own bands of each step.
+    """
+    threads = max(min(threads, batch * work // _LEAST_WORK_FOR_A_THREAD), 1)
+    parts, within = (threads, 1) if batch % threads == 0 or batch >= 8 * threads else (1, threads)
+    share, most = max(-(-batch // parts), 1), min(max(_GROUP_SIZE * within // (workspace + 1), 1), _MOST_IN_A_GROUP)
+    return parts, within, -(-share // -(-share // most))
 
 
 class _Lowering:

@@ -134,6 +134,11 @@ class Emulated(Library):
 
 
 class CortexM4(Emulated):
+    def run(self, *arguments):
+        scores = super().run(*arguments)
+        assert self.stack_bytes < 1024
+        return scores
+
     def machine(self):
         machine = unicorn.Uc(
             unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS, cpu=arm_const.UC_CPU_ARM_CORTEX_M4

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from lightning_utils.binary.inference import target
 from lightning_utils.scheme import levels
-from tests.binary.inference.helpers import accelerated, with_integers
+from tests.binary.inference.helpers import accelerated, network_of, with_integers
 from tests.binary.inference.strangers import SIGNS
 from tests.helpers import assert_identical
 
@@ -109,6 +109,7 @@ def test_a_drawn_network(seed, three_parts, monkeypatch):
         result, expected = fast(x), net(x)
         assert_identical(result, expected)
         assert_identical(x, given)
+        assert_identical(network_of(net, x)(x), expected)  # the reference interpreter
         assert len(fast.forward.traces) == fast.forward.tries + 1
         if min(expected["last"].shape[2:]) > 1:
             assert result["last"].is_contiguous() == expected["last"].is_contiguous()

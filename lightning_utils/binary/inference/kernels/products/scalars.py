@@ -100,7 +100,7 @@ class WordTables(Tables):
                 )
                 with code.loop(bits, weights) as bit, code.loop(outputs, weights) as output:
                     factor = code.number(self._factor(code, code.at(bit, (nibble, bits))))
-                    totals = self._look_up(code, band.scratch, weights, groups)
+                    totals = self._totals(code, band.scratch, weights, groups)
                     for row in range(4):
                         found = code.lshr(totals[row % 2], 16) if row > 1 else code.and_(totals[row], I32(0xFFFF))
                         place, kind = code.at(sums, (output, self.sum_size)), self.sum_type
@@ -123,7 +123,7 @@ class WordTables(Tables):
             for place, entry in enumerate(entries):
                 code.write(entry, code.at(tables, (word, 64)), 4 * place)
 
-    def _look_up(self, code: Code, tables: Value, weights: list[Value], groups: Value) -> list[Value]:
+    def _totals(self, code: Code, tables: Value, weights: list[Value], groups: Value) -> list[Value]:
         """Two totals, with a half each for the even pixels and for the odd ones. `weights` moves on."""
         with code.loop(groups, carried := [weights[0], tables, I32(0), I32(0)]):
             nibbles = code.read(I32, carried[0])

@@ -131,8 +131,15 @@ class Tables(Product):
         return repeated(code, code.read(vector(I8, 16), address), self.lanes)
 
     def term(self, code: Code, partial: Value | None, word: Value, weights: Value) -> Value:
-        found = shuffle(code, self.target, word, as_bytes(code, weights))
-        return found if partial is None else code.add(partial, found)
+        """No byte carries, so any width adds them. Two take turns, or LLVM would regroup the sums and spill them."""
+        found = self._look_up(code, word, as_bytes(code, weights))
+        if partial is None:
+            return found
+        kind = vector(I32, found.type.count // 4) if partial.type == found.type else found.type
+        return code.add(code.bitcast(partial, kind), code.bitcast(found, kind))
+
+    def _look_up(self, code: Code, tables: Value, places: Value) -> Value:
+        return shuffle(code, self.target, tables, places)
 
     def opened(self, code: Code, sums: Value) -> list[Value]:
         return [ir.Constant(vector(I16, self.lanes // 2), None)] * 2
@@ -173,11 +180,10 @@ class WideTables(Tables):
     def word(self, code: Code, address: Value) -> Value:
         return code.read(vector(I8, 64), address)
 
-    def term(self, code: Code, partial: Value | None, word: Value, weights: Value) -> Value:
-        found = code.intrinsic("x86.avx512.permvar.qi.512", word.type, word, as_bytes(code, weights))
-        return found if partial is None else code.add(partial, found)
+    def _look_up(self, code: Code, tables: Value, places: Value) -> Value:
+        return code.intrinsic("x86.avx512.permvar.qi.512", tables.type, tables, places)
 
     opened, close = Product.opened, Product.close
 
     def joined(self, code: Code, totals: list[Value], partial: Value) -> list[Value]:
-        return [dot_of_bytes(code, totals[0], partial, filled(partial.type, self._integers.step))]
+        return [dot_of_bytes(code, totals[0], partial, filled(vector(I8, 64), self._integers.step))]
