@@ -36,7 +36,8 @@ def call_in_main_process(trainer: Trainer, callback: Callback, method: str, cont
 
 def _call(name: str, method: str, saved: bytes) -> None:
     for trainer in [each for each in gc.get_objects() if issubclass(type(each), Trainer)]:
-        is_running = getattr(getattr(trainer, "state", None), "status", None) == "running"
-        for callback in trainer.callbacks if is_running else []:
+        if getattr(getattr(trainer, "state", None), "status", None) != "running":
+            continue
+        for callback in trainer.callbacks:
             if vars(callback).get("_name") == name:
                 getattr(callback, method)(trainer.lightning_module, torch.load(io.BytesIO(saved), weights_only=True))

@@ -89,8 +89,9 @@ def quantize(
 def _as_if_trained(small: nn.Module) -> Iterator[None]:
     """The default selection leaves frozen parts alone, which is no help with a model that is all frozen."""
     is_frozen = not any(parameter.requires_grad for parameter in small.parameters())
-    for parameter in small.parameters() if is_frozen else []:
-        parameter.requires_grad_(parameter.is_floating_point())
+    if is_frozen:
+        for parameter in small.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
     yield
     if is_frozen:
         small.requires_grad_(False)

@@ -204,8 +204,9 @@ def binarized(
     if running is not None:
         plan = Plan(Selection.of(list(binary_layers(model))), {"*": running.plan.weights.get("*")}, {}, 0.0)
     chosen = QuantizedTraining._of(model, plan, None)._choose([])
-    for weight in [] if scale else chosen.weights:
-        weight.take_as(baked=False)  # taking the scale off is a change also for binary weights
+    if not scale:
+        for weight in chosen.weights:
+            weight.take_as(baked=False)  # taking the scale off is a change also for binary weights
     if any(list(weight.quantizer.parameters()) for weight in chosen.quantizing()):
         raise UsageError(
             f"The parameters of {plan.weights['*']} are learned, and only its run has them. Use that callback's "

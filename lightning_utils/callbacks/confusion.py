@@ -110,8 +110,10 @@ class ConfusionReport(Callback):
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         by_rank = [trainer.strategy.broadcast(self._tallies, rank) for rank in range(trainer.world_size)]
-        root, self._orders = trainer.log_dir or trainer.default_root_dir, []
-        for loader, *tallies in zip(_loaders(trainer), *by_rank, strict=True) if trainer.is_global_zero else ():
+        root, self._orders, self._tallies = trainer.log_dir or trainer.default_root_dir, [], []
+        if not trainer.is_global_zero:
+            return
+        for loader, *tallies in zip(_loaders(trainer), *by_rank, strict=True):
             if not (classes := max(tally.classes for tally in tallies)):
                 continue
             dataset = getattr(loader, "dataset", None)
@@ -120,11 +122,9 @@ class ConfusionReport(Callback):
                 raise UsageError(f"ConfusionReport has {len(names)} `class_names`, but there are {classes} scores.")
             folder = numbered_paths(root, "confusion")[-1]
             _write_counts(folder, names, tallies)
-            _write_mistakes(
-                folder, names, self._most_confident([x for each in tallies for x in each.mistakes]), dataset
-            )
+            mistakes = self._most_confident([x for each in tallies for x in each.mistakes])
+            _write_mistakes(folder, names, mistakes, dataset)
             rank_zero_info(f"The confusion report is in {folder}")
-        self._tallies = []
 
 
 def _loaders(trainer: Trainer) -> list[Any]:

@@ -175,17 +175,20 @@ class AdversarialEvaluation(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for loader, sample in enumerate(self._samples):
-            for part in sample.rest() if sample is not None else ():
-                self._attack(trainer, pl_module, *part, -1, loader)
+            if sample is not None:
+                for part in sample.rest():
+                    self._attack(trainer, pl_module, *part, -1, loader)
         with self._judging(trainer):
             self._checks.run()
-        for helper in self._helpers(trainer) if self._needs_gradients and _on_any_rank(trainer, self._doubts) else []:
-            rank_zero_info(
-                f"Gradients mislead here, so test_{self.name}_top1 counts only images that withstand {helper.name} too."
-            )
-            for counts, ours, theirs in zip(self._counts, self._withstood, helper._withstood, strict=True):
-                ours[:] = map(torch.logical_and, ours, theirs)
-                counts[1] = sum(each.sum() for each in ours)
+        if self._needs_gradients and _on_any_rank(trainer, self._doubts):
+            for helper in self._helpers(trainer):
+                rank_zero_info(
+                    f"Gradients mislead here, so test_{self.name}_top1 counts only images that withstand "
+                    f"{helper.name} too."
+                )
+                for counts, ours, theirs in zip(self._counts, self._withstood, helper._withstood, strict=True):
+                    ours[:] = map(torch.logical_and, ours, theirs)
+                    counts[1] = sum(each.sum() for each in ours)
         counts = trainer.strategy.reduce(torch.stack(self._counts), reduce_op="sum")
         for index, (total, robust, harmed, helped) in enumerate(counts.tolist()):
             suffix = f"/dataloader_idx_{index}" if len(counts) > 1 else ""

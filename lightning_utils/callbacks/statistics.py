@@ -66,8 +66,9 @@ class WeightStatistics(Callback):
         quantized = {weight.parameter: weight for weight in _quantizing(pl_module)}
         parameters = dict(pl_module.named_parameters())
         layers = _layers(pl_module)
-        for part in layers.parts if layers is not None and layers.moment.started else []:
-            parameters.update(part.quantizer.named_parameters(f"{part.name}.{part.role}"))
+        if layers is not None and layers.moment.started:
+            for part in layers.parts:
+                parameters.update(part.quantizer.named_parameters(f"{part.name}.{part.role}"))
         for name, weight in parameters.items():
             if weight not in stepped or name.rpartition(".")[2].startswith("bias") or not weight.numel():
                 continue

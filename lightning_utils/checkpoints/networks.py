@@ -83,7 +83,9 @@ def check_variants(stored: Networks, model: nn.Module, source: object) -> None:
     """Refuse weights that fit a network of `model` by their keys, and are for another variant of it."""
     for name, net in _own_networks(model).items():
         ours, theirs = _note_of(net), stored.get(name, {})
-        for option in net.variants if theirs.get("class") == ours["class"] else []:
+        if theirs.get("class") != ours["class"]:
+            continue
+        for option in net.variants:
             if (value := theirs["arguments"].get(option)) not in (None, ours["arguments"][option]):
                 raise UsageError(
                     f"{source} is of a {ours['class']} with `{option}={value!r}`, and this one has "

@@ -40,12 +40,13 @@ def adopt(request: Request, file: WeightsFile, *, is_resumed: bool) -> None:
         _adopt_network(request, file, stored.pop("net"), is_new_run=is_fit and not is_resumed)
     if is_same_module and (is_resumed or (not is_fit and kind != CLASSIFIER)):
         _merge(request, file, "model", options_of(model), stored)
-    for name in ("attack", "objective", "lr_scheduler") if is_resumed and model.class_path == CLASSIFIER else ():
-        if (used := (file.description.settings or {}).get(f"model.{name}")) and name not in options_of(model):
-            raise UsageError(
-                f"{file.path} is from a run in Python with {used} as `{name}`, which a file cannot hold. Pass "
-                f"`--model.{name}` with the same, or with `null` to go on without it."
-            )
+    if is_resumed and model.class_path == CLASSIFIER:
+        for name in ("attack", "objective", "lr_scheduler"):
+            if (used := (file.description.settings or {}).get(f"model.{name}")) and name not in options_of(model):
+                raise UsageError(
+                    f"{file.path} is from a run in Python with {used} as `{name}`, which a file cannot hold. Pass "
+                    f"`--model.{name}` with the same, or with `null` to go on without it."
+                )
 
 
 def _model_in(file: WeightsFile) -> tuple[str, dict[str, Any]]:

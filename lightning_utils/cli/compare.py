@@ -89,7 +89,8 @@ def compare(request: Request) -> None:
     for cells in table:
         print(*(f"{cell:{side}{width}}" for cell, side, width in zip(cells, "<<>>>>", widths, strict=True)), sep="  ")
     print(f"{len(rows[0].classes):,} test images, on {torch.get_num_threads()} thread(s); changes are against row 1.")
-    print(*notes, sep="\n", end="\n" * bool(notes))
+    for note in notes:
+        print(note)
 
 
 def _scored(request: Request, path: str, folder: Path, notes: list[str]) -> list[_Row]:

@@ -45,7 +45,8 @@ class SplitOptions:
                 raise UsageError(f"`fold` must be `(k, n)`, for fold k of n, with k from 0 to n - 1. Got {fold!r}.")
         rivals = {"fold": fold, "val_indices": self.indices["val"], "val_split": self.val_split}
         given = [name for name, value in rivals.items() if value is not None]
-        given += ["train_indices"] * (fold is not None and self.indices["train"] is not None)
+        if fold is not None and self.indices["train"] is not None:
+            given.append("train_indices")
         if len(given) > 1 and self.val_split != "folder":
             raise UsageError(f"`{given[0]}` and `{given[1]}` both say which images are validated on. Pass one of them.")
 

@@ -141,8 +141,10 @@ class DescribeRun(Callback):
         hidden = tuple(
             f"{key}." for key, part in (("model", pl_module), ("data", data)) if not logs_hyperparameters(part)
         )
-        for logger in trainer.loggers if trainer.enable_autolog_hparams else []:
-            logger.log_hyperparams({key: value for key, value in self.settings.items() if not key.startswith(hidden)})
+        if trainer.enable_autolog_hparams:
+            shown = {key: value for key, value in self.settings.items() if not key.startswith(hidden)}
+            for logger in trainer.loggers:
+                logger.log_hyperparams(dict(shown))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data, trained_on = self._present.data, self._present.trained_on

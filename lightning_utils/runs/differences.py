@@ -76,7 +76,7 @@ def _is_free(key: str, value: object) -> bool:
         return key.endswith((".verbose", ".device", ".last_epoch"))
     is_a_path = isinstance(value, str) and bool(re.match(r"[/~\\]|\.\.?/|\w+://|[A-Z]:\\", value))
     is_a_number = isinstance(value, int | float) and not isinstance(value, bool)
-    patterns = [_LENGTH, _OTHERS, *[_PLACES] * (not is_a_number)]
+    patterns = [_LENGTH, _OTHERS] if is_a_number else [_LENGTH, _OTHERS, _PLACES]
     is_named_so = any(pattern.fullmatch(name.lower()) for pattern in patterns for name in names)
     return is_a_path or is_named_so or names in (["class"], ["name"], ["id"])
 

@@ -122,8 +122,9 @@ def without_inputs(state: Mapping[str, Any], names: Any = None) -> dict[str, Any
     """A copy of a state dict without the quantized inputs of these layers, or of any."""
     result = copy.copy(state) if isinstance(state, dict) else dict(state)  # with what torch notes on it
     for name, entries in entries_in(state).items():
-        for key in keyed(name, entries) if names is None or name in names else ():
-            del result[key]
+        if names is None or name in names:
+            for key in keyed(name, entries):
+                del result[key]
     return result
 
 

@@ -123,7 +123,7 @@ class FirstStep:
         others = [layer for layer in layers if layer not in trained + blocked and layer.module not in self.named]
         if untrained := [layer for layer in others if layer.is_used_in_step]:
             self.undo_projection()
-            hint = " An input's quantizer needs `straight_through`." * any(layer.input for layer in untrained)
+            hint = " An input's quantizer needs `straight_through`." if any(x.input for x in untrained) else ""
             raise UsageError(
                 f"These selected layers are called but get no gradient, as a teacher's: {_names(untrained)}. Freeze "
                 f"them or pass them in `exclude`. If they are to be quantized, choose all layers with `layers`.{hint}"

@@ -39,9 +39,12 @@ def flipped_by(group: State) -> list[Tensor]:
 def join_optimizers(parts: Sequence[Part], optimizers: Sequence[Optimizer]) -> None:
     """Put each quantizer's parameters beside its layer's weight, if that is in an optimizer and they are not yet."""
     outside = [part for part in parts if list(part.quantizer.parameters())]
-    for optimizer in optimizers if outside else []:
+    if not outside:
+        return
+    for optimizer in optimizers:
         held = parameters_of(optimizer)
-        inside, outside = ([part for part in outside if (part.parameter in held) == x] for x in (True, False))
+        inside = [part for part in outside if part.parameter in held]
+        outside = [part for part in outside if part.parameter not in held]
         if any(parameter not in held for part in inside for parameter in part.quantizer.parameters()):
             if optimizer not in _BY_OPTIMIZER:
                 _BY_OPTIMIZER[optimizer] = _QuantizerParameters(optimizer)

@@ -56,9 +56,10 @@ class Files(CheckpointPath):
 
     def note_newest(self, written: list[str], link_to: str | None) -> None:
         """After files have been written: note the numbered one, and let the `save_last` file be a link to `link_to`."""
-        for path in [] if self.is_local else [path for path in written if path != self.last]:
-            with atomic_write(self._note) as file:
-                file.write(os.path.basename(path).encode())
+        for path in written:
+            if not self.is_local and path != self.last:
+                with atomic_write(self._note) as file:
+                    file.write(os.path.basename(path).encode())
         if link_to is None:
             return
         link = partial_beside(Path(self.last))

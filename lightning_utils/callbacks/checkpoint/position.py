@@ -100,12 +100,13 @@ def restore_dtypes(trainer: Trainer, optimizer_states: list[dict[str, Any]], has
     def restore(loaded: Any, stored: Any) -> None:
         if isinstance(loaded, list) and isinstance(stored, list):
             loaded, stored = dict(enumerate(loaded)), dict(enumerate(stored))
-        for key in loaded.keys() & stored.keys() if isinstance(loaded, dict) and isinstance(stored, dict) else []:
-            now, then = loaded[key], stored[key]
-            if not (isinstance(now, Tensor) and isinstance(then, Tensor)):
-                restore(now, then)
-            elif now.dtype != then.dtype and (has_same_precision or not then.ndim):
-                loaded[key] = then.to(now.device, copy=True)
+        if isinstance(loaded, dict) and isinstance(stored, dict):
+            for key in loaded.keys() & stored.keys():
+                now, then = loaded[key], stored[key]
+                if not (isinstance(now, Tensor) and isinstance(then, Tensor)):
+                    restore(now, then)
+                elif now.dtype != then.dtype and (has_same_precision or not then.ndim):
+                    loaded[key] = then.to(now.device, copy=True)
 
     for optimizer, state in zip(trainer.optimizers, optimizer_states, strict=False):
         if optimizer.state:  # whose dicts are those in its state dict

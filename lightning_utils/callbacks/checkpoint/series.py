@@ -121,8 +121,10 @@ class Series:
 
     def _add(self, number: int) -> str:
         path = self.files.path(number)
-        self.due.writes += [path] * (path not in self.due.writes)
-        self.saved += [number] * (number not in self.saved)
+        if path not in self.due.writes:
+            self.due.writes.append(path)
+        if number not in self.saved:
+            self.saved.append(number)
         if self.keep_last is not None:
             self.due.removals += map(self.files.path, self.saved[: -self.keep_last])
             del self.saved[: -self.keep_last]
@@ -177,8 +179,9 @@ class Series:
         for path in self.due.writes:
             save(trainer, path, self.callback.save_weights_only, before=self.files.check_claim)
             self.written_at = step
-            for logger in trainer.loggers if trainer.is_global_zero else []:
-                logger.after_save_checkpoint(proxy(self.callback))
+            if trainer.is_global_zero:
+                for logger in trainer.loggers:
+                    logger.after_save_checkpoint(proxy(self.callback))
         if self.due.writes or self.due.link_to:
             on_rank_zero(trainer, lambda: self.files.note_newest(self.due.writes, self.due.link_to))
 

@@ -44,8 +44,9 @@ def add_to_checkpoint(
 def keep_unaveraged_latent(training: QuantizedTraining, checkpoint: dict[str, Any]) -> None:
     """WeightAveraging goes on from these, so they must not be the baked copies of the module's state dict."""
     state = checkpoint[UNAVERAGED] = dict(checkpoint[UNAVERAGED])
-    for weight in training.layers.weights if training.layers else []:
-        state.update({key: gathered(weight.parameter) for key in weight.keys if key in state})
+    if training.layers:
+        for weight in training.layers.weights:
+            state.update({key: gathered(weight.parameter) for key in weight.keys if key in state})
 
 
 def add_to_next_checkpoint(module: LightningModule, plan: Plan, record: Record, keep_real: bool) -> None:

@@ -26,8 +26,9 @@ class _Folder:
 
     def at(self, path: str) -> "_Folder":
         folder = self
-        for name in path.split("/") if path else ():
-            folder = folder.inner.setdefault(name_of(name), _Folder(f"{folder.path}{name}/"))
+        if path:
+            for name in path.split("/"):
+                folder = folder.inner.setdefault(name_of(name), _Folder(f"{folder.path}{name}/"))
         return folder
 
     def walk(self) -> Iterator["_Folder"]:

@@ -39,10 +39,11 @@ def _letters_and_digits(name: str) -> str:
 
 def _places(folder: Path, facts: Facts, depth: int) -> Iterator[Path]:
     """`folder`, after the folders below it that are named after the dataset."""
-    for name in listing(folder) if depth else ():
-        inside_ours = name == "raw" or (is_named_after(folder.name, facts) and name.lower() in _PLAIN_FOLDERS)
-        if (is_named_after(name, facts) or inside_ours) and (folder / name).is_dir():
-            yield from _places(folder / name, facts, depth - 1)
+    if depth:
+        for name in listing(folder):
+            inside_ours = name == "raw" or (is_named_after(folder.name, facts) and name.lower() in _PLAIN_FOLDERS)
+            if (is_named_after(name, facts) or inside_ours) and (folder / name).is_dir():
+                yield from _places(folder / name, facts, depth - 1)
     yield folder
 
 

@@ -68,8 +68,9 @@ class Cutter:
         least = parts + bool(cuts_test and options.test_split)
         copies = None if self.copies == "ignored" else groups_of_copies(self.store, least)
         groups = copies if self.copies == "kept together" else None
-        for rows in given.values() if groups is not None else ():
-            free = free[~np.isin(groups[free], groups[rows])]  # type: ignore[index]
+        if groups is not None:
+            for rows in given.values():
+                free = free[~np.isin(groups[free], groups[rows])]
 
         cut = {}
         if cuts_test:
@@ -103,10 +104,11 @@ class Cutter:
                     f"{is_copy.sum():,} {name} images are left out, since the run trained on copies of them."
                 )
                 rows[name] = rows[name][~is_copy]
-        for one, other, sentence in copies_across(self.store, rows) if self.copies != "ignored" else []:
-            are_ours = other in splits.cut and (one == "train" or one in splits.cut)
-            reason = "There are too few different images to keep apart" if are_ours else "The splits stay as given"
-            notices.append(f"{sentence} {reason}, so the scores may be too high.")
+        if self.copies != "ignored":
+            for one, other, sentence in copies_across(self.store, rows):
+                are_ours = other in splits.cut and (one == "train" or one in splits.cut)
+                reason = "There are too few different images to keep apart" if are_ours else "The splits stay as given"
+                notices.append(f"{sentence} {reason}, so the scores may be too high.")
         if notices:
             warn(" ".join(notices))
         return splits

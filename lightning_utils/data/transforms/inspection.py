@@ -18,8 +18,9 @@ def walk(transform: object) -> Iterator[object]:
     inner = transform if isinstance(transform, Sequence) else getattr(transform, "transforms", None)
     if inner is None and isinstance(transform, nn.Module):
         inner = transform.children()
-    for each in inner if inner is not None and not isinstance(transform, str) else ():
-        yield from walk(each)
+    if inner is not None and not isinstance(transform, str):
+        for each in inner:
+            yield from walk(each)
 
 
 def normalization_in(transform: object, option: str = "transform") -> Statistics | None:

@@ -75,7 +75,9 @@ class Translation:
         if isinstance(transform, Sequence | nn.ModuleList) or type(transform) in _CHAINS:
             return [step for each in getattr(transform, "transforms", transform) for step in self._translated(each)]
         earlier, form, shape, steps = list(self._reshaping), self.form, self.sample.shape, self._steps_of(transform)
-        self._reshaping = earlier + [(transform, form, shape, self.sample.shape)] * (shape != self.sample.shape)
+        self._reshaping = (
+            earlier if shape == self.sample.shape else [*earlier, (transform, form, shape, self.sample.shape)]
+        )
         return steps
 
     def _sizing(self, shape: torch.Size) -> Sizing | None:

@@ -27,7 +27,7 @@ def _how_to_prepare(data: Preparation | None, height: int, width: int, channels:
     parts = [f"An image is {height} rows of {width} pixels, from the top left, with {order} for each and no gaps."]
     parts.append("The model gets them divided by 255.")
     if data is not None and data.dims is not None:
-        turned = "turn it upright by its EXIF data, " * bool(data.decoding.get("exif"))
+        turned = "turn it upright by its EXIF data, " if data.decoding.get("exif") else ""
         parts[-1] = "All scaling and normalization is inside."
         parts.append(
             f"To prepare a picture as in training, {turned}resize it until it covers {data.dims[1]} rows of "
@@ -37,7 +37,8 @@ def _how_to_prepare(data: Preparation | None, height: int, width: int, channels:
             parts.append(
                 f"Then resize that to {_literal(str(sizing['resize']))} by {_literal(sizing['mode'])}, antialiased."
             )
-        parts += ["Last, crop the centre."] * bool(sizing)
+        if sizing:
+            parts.append("Last, crop the centre.")
         if data.test_transforms is not None:
             parts.append(f"Then apply {_literal(data.test_transforms)}, but for any Normalize.")
     return " ".join(parts)

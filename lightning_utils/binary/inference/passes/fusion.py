@@ -67,7 +67,8 @@ def _fuse_from(first: fx.Node) -> None:
     place = (trunk or [first])[-1]
     fused = insert(place, step, source, *shortcuts)
     fused.meta["stretch"] = first.meta["stretch"]
-    for index, result in enumerate(trunk[-1:] * keeps_floats + [branch[-1] for branch in branches]):
+    floats = trunk[-1:] if keeps_floats else []
+    for index, result in enumerate(floats + [branch[-1] for branch in branches]):
         result.replace_all_uses_with(insert(place, operator.getitem, fused, index, like=result))
     for node in reversed([*trunk, *(node for branch in branches for node in branch)]):
         node.graph.erase_node(node)

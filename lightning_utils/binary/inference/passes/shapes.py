@@ -62,7 +62,8 @@ def _over_the_map(node: fx.Node) -> Found:
         return None
     if sorted(dim % 4 for dim in dims) != [2, 3]:
         return None
-    return [AdaptivePool(name_of(node) == "amax"), *[Flatten()] * (not keeps)], [x]
+    pool = AdaptivePool(name_of(node) == "amax")
+    return ([pool] if keeps else [pool, Flatten()]), [x]
 
 
 def _index(node: fx.Node) -> Found:

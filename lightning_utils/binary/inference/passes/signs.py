@@ -14,37 +14,11 @@ from lightning_utils.binary.inference.tracing import name_of
 
 _MOST_NODES = 40  # that one way of writing a sign may take
 _ON_SINGLE_VALUES = {
-    *(
-        "sign",
-        "sgn",
-        "signbit",
-        "copysign",
-        "abs",
-        "neg",
-        "pos",
-        "square",
-        "pow",
-        "tanh",
-        "sigmoid",
-        "relu",
-        "hardtanh",
-    ),
+    *("sign", "sgn", "signbit", "copysign", "abs", "neg", "pos", "square", "pow", "tanh", "sigmoid", "relu"),
     *("add", "sub", "mul", "div", "truediv", "radd", "rsub", "rmul", "clamp", "clip", "clamp_min", "clamp_max"),
     *("ge", "gt", "le", "lt", "eq", "ne", "and", "or", "invert", "logical_and", "logical_or", "logical_not", "round"),
-    *(
-        "where",
-        "masked_fill",
-        "setitem",
-        "ones_like",
-        "zeros_like",
-        "full_like",
-        "to",
-        "type",
-        "type_as",
-        "float",
-        "int",
-    ),
-    *("detach", "clone"),
+    *("hardtanh", "where", "masked_fill", "setitem", "ones_like", "zeros_like", "full_like"),
+    *("to", "type", "type_as", "float", "int", "detach", "clone"),
 }
 
 
