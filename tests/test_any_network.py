@@ -65,9 +65,9 @@ def everything(wrap):
     return results, attack(model.net, *batches(1)[0]), trainer().predict(model, loader())
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
-def test_scores_in_a_container_give_what_plain_scores_do(container):
-    assert_identical(everything(CONTAINERS[container]), everything(lambda scores: scores))
+def test_scores_in_a_container_give_what_plain_scores_do():
+    results = {name: everything(container) for name, container in CONTAINERS.items()}
+    assert_identical(results, dict.fromkeys(CONTAINERS, everything(lambda scores: scores)))
 
 
 def test_a_mapping_without_logits_is_named():
