@@ -55,3 +55,15 @@ def test_a_float_network_gets_a_note_and_mistakes_are_refused(capsys):
     ):
         with pytest.raises(lu.UsageError, match=message):
             table(capsys, words)
+
+
+def test_changes_are_counted_against_the_first_row(capsys):
+    data, predictions = lu.DigitsDataModule(), []
+    images = torch.cat([x for x, _ in data.test_dataloader()])
+    for name in "ab":
+        model = lu.ImageClassifier(ConvNet(in_channels=1, width=4), 10)
+        trainer(lu.BinarizeWeights(), max_steps=30).fit(model, data)
+        lu.binary.export_onnx(model.eval(), images, f"{name}.onnx")
+        predictions.append(model(images).argmax(1))
+    _, first, second, _ = table(capsys, "a.onnx b.onnx --data DigitsDataModule")
+    assert int(first[4]) == 0 < int(second[4]) == (predictions[0] != predictions[1]).sum()

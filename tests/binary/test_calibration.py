@@ -137,3 +137,9 @@ def test_batches_of_a_few_images_do_not_distort_the_statistics(sizes):
     assert_identical(snapshot(parts), snapshot(whole))
     uneven = quantize(net, x.split([20, 12]), weights=8, verbose=False)
     torch.testing.assert_close(uneven[3].running_mean, whole[3].running_mean)
+
+
+def test_every_batch_has_a_say_in_the_step():
+    data = [torch.rand(8, 3, 6, 6) * size for size in (0.01, 5, 0.01)]
+    small = quantize(small_net(), data, activations=8, layers="0", verbose=False)
+    assert small[0].input_quantizer.step * 255 == pytest.approx(5, rel=0.1)

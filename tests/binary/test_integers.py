@@ -225,3 +225,27 @@ def test_a_cast_keeps_the_levels(dtype):
     load_packed(loaded, "m")
     assert_identical(snapshot(loaded), snapshot(small))
     assert_identical(calibrated(loaded, weights=8)[2].weight, small[2].weight)
+
+
+def test_calibrating_again_forgets_what_was_learned():
+    used, fresh, x = IntegerActivation(4), IntegerActivation(4), torch.randn(999)
+    used.growth.data.fill_(1)
+    for quantizer in (used, fresh):
+        quantizer.setup(x)
+    assert_identical(used(x), fresh(x))
+
+
+def test_a_sign_passes_the_gradient_of_inputs_within_one():
+    x = torch.tensor([-1.5, -1, -0.2, 0, 1, 1.01], requires_grad=True)
+    (signs := IntegerActivation(1)(x)).sum().backward()
+    assert (signs.tolist(), x.grad.tolist()) == ([-1, -1, -1, 1, 1, 1], [0, 1, 1, 1, 1, 0])
+
+
+def test_zero_points_beyond_a_signed_byte_are_packed():
+    codes = torch.stack([torch.randperm(256) for _ in range(3)])
+    source, loaded = nn.Linear(256, 3), nn.Linear(256, 3)
+    source.weight.data = (codes - torch.tensor([[3], [200], [250]])) * torch.tensor([[0.25], [0.5], [0.125]])
+    assert save_packed(source, "m").bits == {"weight": 8}
+    assert safetensors.torch.load_file("m")["weight:zero_points"].tolist() == [3, 200, 250]
+    load_packed(loaded, "m")
+    assert_identical(snapshot(loaded), snapshot(source))

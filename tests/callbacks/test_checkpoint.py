@@ -386,3 +386,22 @@ def test_steps_that_lightning_does_not_count(window, expected):
     for epochs in (1, 2):
         trainer(every(2), max_epochs=epochs).fit(Sam(), loader(), ckpt_path="last")
     assert numbers() == sorted({*expected, 5 // window})
+
+
+@pytest.mark.parametrize(("mode", "scores"), [("min", (torch.nan, 2.0, 2.0)), ("max", (torch.nan, -2.0, -2.0))])
+def test_any_score_beats_nan_and_a_tie_keeps_the_earlier_file(mode, scores, monkeypatch):
+    monkeypatch.setattr(Scripted, "scores", scores)
+    fit(TemplateCheckpoint("run/m.%.pt", unit="epoch", monitor="score", mode=mode, save_top_k=1), max_epochs=3)
+    assert numbers() == [2]
+
+
+def test_a_job_that_loses_its_template_during_a_save_removes_nothing():
+    class Overtaken(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, **options):
+            super().save_checkpoint(checkpoint, path, **options)
+            if checkpoint["global_step"] == 2:
+                Path("run/.m.%.pt.job").write_text("another job's name")
+
+    with pytest.raises(UsageError, match="Another job has started"):
+        fit(every(1, keep_last=1), plugins=[Overtaken()])
+    assert numbers() == [1, 2]

@@ -434,6 +434,13 @@ def test_early_stopping_waits_until_start(options):
     assert (bits_of(model)["net.2"], "on_validation_end" in vars(stopper)) == ((1, 32), False)
 
 
+def test_early_stopping_forgets_the_scores_of_an_earlier_float_run():
+    stopper = EarlyStopping("val_loss", patience=9)
+    stopper.best_score = torch.tensor(0.0)
+    _, run = fit(stopper, Quantize(weights=1, start=0.5), max_epochs=2)
+    assert stopper.best_score == run.callback_metrics["val_loss"] > 0
+
+
 def test_one_bit_never_centres():
     model = Stranger(optimizer=partial(torch.optim.SGD, lr=0))
     weight = model.net[2].weight.data.add_(0.02).clone()

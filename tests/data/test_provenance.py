@@ -6,6 +6,7 @@ import json
 import shutil
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -277,3 +278,23 @@ def test_a_checkpoint_of_0_2_does_not_score_a_folder_that_has_grown():
     formats.write("pets", {"a/new.png": formats.encode(formats.noise(1, 8, 8)[0])})
     with pytest.raises(lu.UsageError, match="dataset has changed"):
         score(ImageClassifier(small_net(), 4), folder(), ckpt_path=STORED / "photos-copies-0.2.pt")
+
+
+def test_a_packed_file_does_not_grow_with_the_training_set():
+    sizes = []
+    for count in (90, 360):
+        trainer(lu.BinarizeWeights()).fit(model := ImageClassifier(mlp(), 3), digits(train_size=count))
+        save_packed(model, "m")
+        sizes.append(Path("m").stat().st_size)
+    assert abs(sizes[1] - sizes[0]) < 20
+
+
+def test_a_new_head_has_no_labels_but_its_backbone_has_seen_the_images():
+    trainer().fit(model := Stranger(mlp()), digits())
+    others = partial(digits, classes=[0, 1, 2])
+    with pytest.raises(lu.UsageError, match="class"):
+        score(model, others())
+    model.net[-1].reset_parameters()
+    assert score(model, others()) > 0
+    with pytest.raises(lu.UsageError, match="trained on"):
+        score(model, digits(seed=2))

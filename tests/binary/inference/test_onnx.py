@@ -81,7 +81,7 @@ def test_other_levels_and_layers(quantizer, bits):
     assert 0 <= packed_bytes() - bits * sum(weight.numel() for weight in net.parameters() if weight.ndim > 1) / 8 < 12
 
 
-@pytest.mark.parametrize(("weights", "activations"), [(1, 4), (3, 2), (4, 4), (8, 8)])
+@pytest.mark.parametrize(("weights", "activations"), [(1, 4), (3, 2), (4, 8), (8, 8)])
 def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, activations):
     """Five layers take integers. The third ends in a curve, the fourth is real, and the last ends the network."""
 
@@ -99,7 +99,12 @@ def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, act
     options.optimized_model_filepath = "as run.onnx"
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     onnxruntime.InferenceSession("m.onnx", options)
-    assert [node.op_type for node in onnx.load("as run.onnx").graph.node].count("QLinearConv") == 2
+    graph = onnx.load("as run.onnx").graph
+    stored = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    filters = [stored[node.input[3]] for node in graph.node if node.op_type == "QLinearConv"]
+    assert len(filters) == 2
+    for each in filters:  # without VNNI, two products of signed weights are added in 16 bits
+        assert each.dtype == np.uint8 or 2 * np.abs(each.astype(int)).max() * (2**activations - 1) < 2**15
     for result in (scores(x), in_opencv(x)):
         errors = (result - small(x)).abs().amax(1)
         assert (errors < 1e-4).float().mean() > (0.9 if activations < 8 else 0.3)

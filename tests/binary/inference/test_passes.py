@@ -224,3 +224,8 @@ def test_fuse_steps_writes_only_bits_between_binary_layers():
         "Step(Pool: floats)",
         "Step(Conv > Affine > Combine > Clamp: floats)",
     ]
+
+
+def test_a_slice_keeps_a_stride_for_each_side():
+    nodes = after(passes.recognize_operations, lambda x: x[..., ::2, ::3])
+    assert of_kind(ops.Pool, nodes) == [ops.Pool(stride=(2, 3))]
