@@ -81,8 +81,10 @@ def test_other_levels_and_layers(quantizer, bits):
     assert 0 <= packed_bytes() - bits * sum(weight.numel() for weight in net.parameters() if weight.ndim > 1) / 8 < 12
 
 
-@pytest.mark.parametrize(("weights", "activations"), [(1, 4), (3, 2), (4, 8), (8, 8)])
-def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, activations):
+@pytest.mark.parametrize(
+    ("weights", "activations", "gains"), [(1, 4, 0), (3, 2, 0), (4, 8, 0), (8, 8, 0), (8, 8, 1), (8, 8, -1)]
+)
+def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, activations, gains):
     """Five layers take integers. The third ends in a curve, the fourth is real, and the last ends the network."""
 
     def block(*after):
@@ -90,6 +92,9 @@ def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, act
 
     body = *block(nn.ReLU()), *block(nn.ReLU6(), nn.MaxPool2d(2)), *block(nn.GELU()), *block(nn.ReLU()), *block()
     net, x = with_statistics(nn.Sequential(nn.Conv2d(3, 32, 1), *body, nn.Flatten())), torch.rand(64, 3, 4, 4)
+    if gains:  # whose signs are otherwise mixed
+        for norm in (net[2], net[5]):
+            norm.weight.data.abs_().mul_(gains)
     bits = {"0": None, "11": None, "*": weights}
     small = quantize(net, [x], weights=bits, activations={"0": None, "*": activations}, binary_last=True, verbose=False)
     export_onnx(small, x, "m.onnx")
@@ -102,7 +107,7 @@ def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, act
     graph = onnx.load("as run.onnx").graph
     stored = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
     filters = [stored[node.input[3]] for node in graph.node if node.op_type == "QLinearConv"]
-    assert len(filters) == 2
+    assert len(filters) == (0 if weights == 8 and not gains else 2)
     for each in filters:  # without VNNI, two products of signed weights are added in 16 bits
         assert each.dtype == np.uint8 or 2 * np.abs(each.astype(int)).max() * (2**activations - 1) < 2**15
     for result in (scores(x), in_opencv(x)):

@@ -54,7 +54,8 @@ def _has_rewritten(edit: Editor, before: ir.Node) -> bool:
     scales = low_bit.levels.scales.double().expand(len(low_bit.weight), 1).numpy()[:, 0]
     scales = np.where(scales == 0, next_step / step / 1000, scales)
     integers = np.rint(low_bit.weight.flatten(1).numpy() / scales[:, None])
-    if np.abs(integers).max() > 128 or np.ptp(integers, axis=1).max() > 255:
+    # A filter that a BatchNorm has negated may reach 128. ONNX Runtime 1.23 needs one zero point for all of them.
+    if np.abs(integers).max() > 128 or np.ptp(integers) > 255:
         return False
     limit = min(127, 32767 // (2 * _top(before.inputs[0].producer())))
     is_signed = np.abs(integers).max() <= limit
@@ -64,8 +65,7 @@ def _has_rewritten(edit: Editor, before: ir.Node) -> bool:
     if (moved * step * scales / next_step).mean() > _MOST_CHANGED or np.abs(bias * factors).max() >= 2**30:
         return False
 
-    # A filter that a BatchNorm has negated may reach 128, so the zero point of unsigned weights follows it.
-    zero_points = np.zeros(len(scales), np.int8) if is_signed else (128 - (integers.max(1) == 128)).astype(np.uint8)
+    zero_points = np.full(len(scales), np.int8(0) if is_signed else np.uint8(127 if integers.max() == 128 else 128))
     edit.place = conv
     is_alive = torch.from_numpy(np.abs(integers).max(1) > 0)
     x = edit.node("Mul", low_bit.integers(edit), low_bit.by_filter(edit, torch.from_numpy(factors).float() * is_alive))
