@@ -9,9 +9,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import onnxruntime
 import torch
 from common import describe_machine
+from peers import in_onnxruntime
 from quantize import STATISTICS, published
 from torch import Tensor, nn
 
@@ -24,7 +24,7 @@ def compare(title: str, model: nn.Module, data: lu.ImageDataModule, path: Path) 
     """Print top-1 and the changed predictions of each way to run `model`."""
     images, labels = map(torch.cat, zip(*data.test_dataloader(), strict=True))
     export_onnx(model, images[:1], path)
-    session = onnxruntime.InferenceSession(path)
+    session = in_onnxruntime(path)
 
     def without_onednn(x: Tensor) -> Tensor:
         with torch.backends.mkldnn.flags(enabled=False):
@@ -34,7 +34,7 @@ def compare(title: str, model: nn.Module, data: lu.ImageDataModule, path: Path) 
         "torch": model,
         "torch without oneDNN": without_onednn,
         "engine": accelerate(model, images[:1], verbose=False),
-        "ONNX Runtime": lambda x: torch.from_numpy(session.run(None, {"images": x.contiguous().numpy()})[0]),
+        "ONNX Runtime": lambda x: torch.from_numpy(session(x.contiguous().numpy())),
     }
     with torch.inference_mode():
         classes = {name: torch.cat([way(x).argmax(1) for x in images.split(100)]) for name, way in ways.items()}

@@ -24,7 +24,7 @@ import onnxruntime
 import torch
 import torchvision
 from common import describe_machine, package_at, race
-from onnxruntime import quantization
+from peers import in_onnxruntime, int8
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -39,32 +39,6 @@ from lightning_utils.binary import (
 )
 from lightning_utils.binary.inference import jit, target
 from lightning_utils.models import CompactNet, PreActResNet, XNORNet
-
-
-def in_onnxruntime(path: Path, x: Tensor) -> Callable[[], object]:
-    """A call of an ONNX file, on as many threads as torch has."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow whoever runs next
-    session, feed = onnxruntime.InferenceSession(path, options), {"images": x.contiguous().numpy()}
-    return lambda: session.run(None, feed)
-
-
-def int8(model: nn.Module, x: Tensor, scratch: Path) -> Callable[[], object]:
-    """ONNX Runtime's static quantization of the same model, from float input to float output."""
-
-    class Calibration(quantization.CalibrationDataReader):
-        batches = iter([{"images": x.contiguous().numpy()}])
-
-        def get_next(self) -> dict | None:
-            return next(self.batches, None)
-
-    torch.onnx.export(model, (x,), scratch / "float.onnx", input_names=["images"], dynamo=False)
-    types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
-    quantization.quantize_static(
-        scratch / "float.onnx", scratch / "int8.onnx", Calibration(), per_channel=True, **types
-    )
-    return in_onnxruntime(scratch / "int8.onnx", x)
 
 
 def peak_megabytes(work: Callable[[], object]) -> float:
@@ -163,8 +137,10 @@ def compare(
         export_onnx(small, images[:1], scratch / "ours.onnx")
     for batch in options.batches:
         x = images[:batch]
-        work = {**{name: partial(each, x) for name, each in models.items()}, "int8": int8(floats, x, scratch)}
-        work.update({"our ONNX": in_onnxruntime(scratch / "ours.onnx", x)} if options.files else {})
+        work, array = {name: partial(each, x) for name, each in models.items()}, x.contiguous().numpy()
+        work["int8"] = partial(int8(floats, [x], scratch), array)
+        if options.files:
+            work["our ONNX"] = partial(in_onnxruntime(scratch / "ours.onnx"), array)
         with torch.inference_mode():
             seconds = race(work, rounds=options.rounds, repeat=16 // batch if shape[1] < 100 else 1)
             memory = [f"{peak_megabytes(work[name]):.0f}" for name in ("float32", "ours") if sys.platform == "linux"]

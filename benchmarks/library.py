@@ -147,8 +147,14 @@ def wasm(options: argparse.Namespace) -> None:
 
 
 def m4(_: argparse.Namespace) -> None:
+    """The kept tiny network, and a narrower one."""
+    _on_m4("cifar10_tiny", lu.load_model(ROOT / "examples/weights/cifar10_tiny.safetensors"))
+    _on_m4("(32, 64, 128)", networks(32, 64, 128)[1])
+
+
+def _on_m4(name: str, model: nn.Module) -> None:
     """Thumb's instructions have 2 or 4 bytes, which their first half tells."""
-    export_library(networks(32, 64, 128)[1], IMAGES / 255, "net.o", target="cortex-m4")
+    export_library(model, IMAGES / 255, "net.o", target="cortex-m4")
     library, lengths, total = CortexM4("net.o"), {}, [0]
 
     def count(machine: object, address: int, size: int, _: object) -> None:
@@ -163,7 +169,7 @@ def m4(_: argparse.Namespace) -> None:
     library(IMAGES[:1])
     ram = library.numbers["WORKSPACE_BYTES"] + library.stack_bytes
     print(
-        f"cortex-m4: {len(library.image) / 1024:.1f} KiB of flash, {ram / 1024:.1f} of RAM, "
+        f"cortex-m4, {name}: {len(library.image) / 1024:.1f} KiB of flash, {ram / 1024:.1f} of RAM, "
         f"{total[0] / 1e6:.1f} million instructions"
     )
 
