@@ -2,12 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := --config examples/configs/demo.yaml
+SLOW := restarts devices test_docs.py test_cli*.py *_sharded.py test_serving.py test_library.py test_onnx.py
 
-.PHONY: demo test lint docs gpu
+.PHONY: demo quick test lint docs gpu
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/lightning-utils fit $(DEMO)
 	$(BIN)/lightning-utils test $(DEMO) --ckpt_path last
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/pytest -n 2 --dist worksteal -q --first-cases $(addprefix --ignore-glob=*/,$(SLOW))
 
 test: lint docs
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -13,6 +13,20 @@ import pytest
 os.environ.update(MPLBACKEND="Agg", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    """For `make quick`."""
+    parser.addoption("--first-cases", action="store_true", help="run only the first case of a parametrized test")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Apply `--first-cases`."""
+    if config.getoption("first_cases"):
+        first: dict[str, pytest.Item] = {}
+        for item in items:
+            first.setdefault(item.nodeid.partition("[")[0], item)
+        items[:] = first.values()
+
+
 def pytest_configure(config: pytest.Config) -> None:
     """In pyproject.toml these filters would import torch before its threads are set, and forked ranks would hang."""
     config.addinivalue_line("filterwarnings", "error::lightning_utils.UsageWarning")
