@@ -36,7 +36,7 @@ RECIPES = [
     "svhn pgd pgd_svhn",
     "cifar10 fast_fgsm",
     "cifar10 trades",
-    "cifar10_binary",
+    *(f"cifar10_{name}" for name in ("binary", "fast", "tiny")),
     "mnist_trades",
     "mnist_012",
     "mnist_binary",

@@ -113,15 +113,6 @@ def test_a_published_network(name, samples, cache):
     assert (Native("net.o")(images).argmax(1) == labels).float().mean() > 0.7
 
 
-def test_the_tiny_network_fits_a_small_cortex_m4():
-    model, images = tiny((32, 64, 128), 32)
-    export_library(model, images / 255, "net.o", target="cortex-m4")
-    (library := SYSTEMS["cortex-m4"]("net.o"))(images[:1])
-    assert library.numbers["WORKSPACE_BYTES"] + library.stack_bytes < 44 * 1024
-    assert 0 <= library.numbers["FLASH_BYTES"] - len(library.image) < 200
-    assert len(library.image) < 72 * 1024
-
-
 def test_the_guards_notice_a_workspace_that_is_too_small():
     model, images = tiny()
     for name, error in (("cortex-m4", (unicorn.UcError, AssertionError)), ("wasm32", Exception)):

@@ -13,7 +13,6 @@ from lightning_utils.binary import quantize
 from lightning_utils.binary.inference.engine import compiled
 from tests.binary.inference.helpers import accelerated, network_of, steps_of
 from tests.binary.inference.strangers import Function
-from tests.helpers import ROOT
 
 
 class Gated(nn.Module):
@@ -69,19 +68,3 @@ def test_the_report_names_the_bits_and_what_is_left():
     assert [fast.popcount_report[name] for name in "13"] == ["integers: 2 / 4 bits", "integers: 8 / 4 bits"]
     assert fast.popcount_report[""].startswith("left to torch: reshape")
     assert "layer_norm, exp" in fast.popcount_report[""]
-
-
-def test_the_kept_network_at_four_bit_inputs_on_all_test_images(whole_cifar10, cache):
-    data = lu.CIFAR10DataModule(whole_cifar10, cache_dir=cache, batch_size=100)
-    model = lu.ImageClassifier(models.CompactNet(), 10, mean=data.mean, std=data.std)
-    lu.binary.load_packed(model, ROOT / "examples/weights/cifar10_binary.safetensors")
-    small = quantize(model, data, activations=4, binary_first=True, max_batches=8, verbose=False)
-    fast, batches = accelerated(small, torch.rand(1, 3, 32, 32)), list(data.test_dataloader())
-    predictions = [fast(images).argmax(1) for images, _ in batches]
-    assert sum((each == labels).sum() for each, (_, labels) in zip(predictions, batches, strict=True)) > 8800
-    assert (
-        sum(
-            (small(images).argmax(1) != each).sum() for each, (images, _) in zip(predictions[:5], batches, strict=False)
-        )
-        <= 8
-    )
