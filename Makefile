@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := --config examples/configs/demo.yaml
 SLOW := restarts devices test_docs.py test_cli*.py *_sharded.py test_serving.py test_library.py test_onnx.py
+SLOW += test_any_network.py test_compare.py test_kept_networks.py test_limits.py test_other_datasets.py
+SLOW += test_package.py test_published.py test_real.py test_tee.py
 
 .PHONY: demo quick test lint docs gpu
 
@@ -12,7 +14,7 @@ demo: $(VENV)/.installed-demo
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
-	$(BIN)/pytest -n 2 --dist worksteal -q --first-cases $(addprefix --ignore-glob=*/,$(SLOW))
+	$(BIN)/pytest -n 2 --dist worksteal -q --first-cases $(SLOW:%='--ignore-glob=*/%')
 
 test: lint docs
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -216,7 +216,8 @@ def test_recipes(recipe):
     )
     saved = torch.load(next(path for path in Path().rglob("*") if path.suffix in (".pt", ".ckpt")), weights_only=True)
     assert saved["global_step"] == 2
-    assert ("binarize_weights" in saved) == any(word in recipe for word in ("binary", "recu", "irnet", "twn", "bop"))
+    low_bit = "binary", "cifar10_fast", "cifar10_tiny", "recu", "irnet", "twn", "bop"
+    assert ("binarize_weights" in saved) == any(word in recipe for word in low_bit)
     assert not any(
         state.get("monitor", "").startswith("test") for state in saved["callbacks"].values() if state.get("monitor")
     )

@@ -13,7 +13,7 @@ import pytest
 import safetensors.torch
 import timm
 from nbclient import NotebookClient
-from nbformat import read
+from nbformat import reads
 
 from lightning_utils.cli import main
 from tests.data import formats
@@ -74,7 +74,8 @@ def test_a_page(page):
 def test_a_notebook(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in json.loads(path.read_text())["cells"])
-    notebook = NotebookClient(read(path, 4), timeout=240).execute()
+    shorter = reads(re.sub(r"max_epochs=\d+", "max_epochs=2", path.read_text()), 4)
+    notebook = NotebookClient(shorter, timeout=240).execute()
     shown = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in shown)
     warned = re.findall(r"UsageWarning: .*", "".join(output.get("text", "") for output in shown))

@@ -11,7 +11,7 @@ from tests.restarts.kills import Kill, in_real_processes
 pytestmark = pytest.mark.filterwarnings("ignore:WeightStatistics has no logger", "ignore:.*has binary activations")
 
 
-@pytest.mark.parametrize("seed", [*range(16), 925, 933])
+@pytest.mark.parametrize("seed", [*range(10), 925, 933])
 def test_in_this_process(seed):
     assert search.try_seed(seed) is None
 

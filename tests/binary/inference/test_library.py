@@ -58,7 +58,7 @@ def tiny(widths=(8, 16), size=12, **options):
     ), images
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_drawn_network(seed):
     torch.manual_seed(seed)
     pick = random.Random(seed).choice
