@@ -153,10 +153,8 @@ class Distillation(Objective):
         if served and served.statistics:  # the way back to pixels is a normalization too
             mean, std = (torch.tensor(each).flatten() for each in served.statistics)
             layers.insert(0, _normalization((-mean / std, 1 / std), images))
-        elif own := next(
-            (x for x in nn.Sequential(*layers).modules() if isinstance(x, NormalizeByChannelMeanStd)), None
-        ):
-            refuse_to_normalize_twice(images, own, "The teacher's `mean` and `std`")
+        elif own := [x for x in nn.Sequential(*layers).modules() if isinstance(x, NormalizeByChannelMeanStd)]:
+            refuse_to_normalize_twice(images, own[0], "The teacher's `mean` and `std`")
         return nn.Sequential(*layers)
 
 
@@ -203,10 +201,8 @@ class TRADES(Objective):
             probabilities = _in_full_precision(model(images)).softmax(1)
         # The attack raises the cross-entropy with these probabilities, which is the divergence plus a constant.
         attacked = run_attack(self.attack, model, images, probabilities, getattr(model, "_served", None))
-        clean, moved = (
-            _in_full_precision(model(images)).log_softmax(1),
-            _in_full_precision(model(attacked)).log_softmax(1),
-        )
+        clean = _in_full_precision(model(images)).log_softmax(1)
+        moved = _in_full_precision(model(attacked)).log_softmax(1)
         divergence = functional.kl_div(moved, clean, reduction="batchmean", log_target=True)
         return functional.cross_entropy(clean, labels) + self.beta * divergence
 

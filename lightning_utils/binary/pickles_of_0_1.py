@@ -16,7 +16,7 @@ Rule = Filters = SimpleNamespace
 
 
 class BinaryForward(SimpleNamespace):
-    """Bakes its layer at the first call, and then leaves it. Unpickling cannot, since the layer is not whole yet."""
+    """Bakes its layer at the first call, and then leaves it. Unpickling cannot, since the layer is not restored yet."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer: nn.Module = self.layer

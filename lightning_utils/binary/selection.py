@@ -88,9 +88,8 @@ class Selection:
         matched = match(model, pattern, "layers")
         by_its_name = set() if pattern.endswith("*") else _named(model, pattern)
         attention = {inner for module in by_its_name & _attention(model) for inner in module.modules()}
-        if layers := matched.intersection(usable_layers(model, self.takes_attention)).union(
-            filter(is_weighted, attention)
-        ):
+        usable = matched.intersection(usable_layers(model, self.takes_attention))
+        if layers := usable.union(filter(is_weighted, attention)):
             return layers
         raise UsageError(
             f"`layers` names {pattern!r}, which holds no layer that can be binary or low-bit. Choose convolutions or "

@@ -123,10 +123,8 @@ def binary_summary(model: nn.Module, example_input: Tensor | tuple[Any, ...]) ->
             rows.append(Row(name, type(module).__name__, *bits, sum(x.numel() for x in parameters), size, work))
     samples = next((max(len(x), 1) for x in as_arguments(example_input) if isinstance(x, Tensor) and x.ndim > 1), 1)
     used, total = [each for products in operations.products.values() for each in products], operations.total.total()
-    bops, width = (
-        sum(x.multiply_adds for x in used if x.is_binary),
-        8 * next(model.parameters(), Tensor()).element_size(),
-    )
+    bops = sum(x.multiply_adds for x in used if x.is_binary)
+    width = 8 * next(model.parameters(), Tensor()).element_size()
     bit_operations = total * width**2 + sum(x.multiply_adds * (x.weight_bits * x.input_bits - width**2) for x in used)
     return Summary(
         rows, float_bytes, bops // samples, (total - bops) // samples, more_levels, bit_operations // samples

@@ -95,14 +95,13 @@ class ConfusionReport(Callback):
         predictions = summed.argmax(1).masked_fill(summed.isnan().any(1), -1)
         results = torch.stack([labels.float(), predictions.float(), (summed / views).softmax(1).amax(1).float()], 1)
         found = []
-        for row, ((target, prediction, probability), (index, is_first_visit)) in enumerate(
-            zip(results.tolist(), places, strict=True)
-        ):
+        for image, result, (index, is_first_visit) in zip(images, results.tolist(), places, strict=True):
+            target, prediction, probability = result
             if is_first_visit:
                 tally.targets.append(int(target))
                 tally.predictions.append(int(prediction))
             if is_first_visit and prediction not in (target, -1):
-                found.append(_Mistake(index, int(target), int(prediction), probability, images[row]))
+                found.append(_Mistake(index, int(target), int(prediction), probability, image))
         tally.mistakes = [_on_the_host(each) for each in self._most_confident(tally.mistakes + found)]
 
     def _most_confident(self, mistakes: list[_Mistake]) -> list[_Mistake]:

@@ -148,7 +148,8 @@ class AdversarialEvaluation(Callback):
                 check_no_binary_activations(pl_module)
             if batch_idx == 0:  # most mistakes show at once, and an attack on all batches may take hours
                 self._checks.run()
-        self._withstood[loader] += [robust] * trainer.testing
+        if trainer.testing:
+            self._withstood[loader].append(robust)
         kinds = [torch.ones_like(robust), robust, was_right & (change < 0), was_right & (change > 0)]
         self._counts[loader] += torch.stack(kinds).sum(1).to(pl_module.device)
 
@@ -160,7 +161,8 @@ class AdversarialEvaluation(Callback):
         is_covered = not self._needs_gradients or self._helpers(trainer)
         if doubts := [each for each in self._doubts if not (is_covered and each.endswith(ADD_SQUARE))]:
             causes = [each.removesuffix(f" {ADD_SQUARE}") for each in doubts]
-            raise UsageError(" ".join([self._refusal, *causes, *[ADD_SQUARE] * (causes != doubts)]))
+            remedy = f" {ADD_SQUARE}" if causes != doubts else ""
+            raise UsageError(" ".join([self._refusal, *causes]) + remedy)
 
     def _refuse_noise(self, scores: Tensor, again: Tensor) -> None:
         if (scores - again).abs().amax() > 1e-3 * scores.abs().amax():

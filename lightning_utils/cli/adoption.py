@@ -125,9 +125,8 @@ def _code_named_by(value: Any) -> str | None:
         return next(filter(None, map(_code_named_by, value)), None)
     if not isinstance(value, str) or value in _HARMLESS:
         return None
-    if re.search(r"""[:{"'!]|\.(ya?ml|json)$""", value) and not re.fullmatch(
-        r"\w+://[\w./-]+", value
-    ):  # a config, or its name
+    may_be_a_config = re.search(r"""[:{"'!]|\.(ya?ml|json)$""", value)  # or the name of one
+    if may_be_a_config and not re.fullmatch(r"\w+://[\w./-]+", value):
         return value
     module = re.match(r"\s*([^\W\d]\w*)\.", value)
     return value if module and importlib.util.find_spec(module[1]) else None

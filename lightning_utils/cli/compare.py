@@ -94,9 +94,7 @@ def compare(request: Request) -> None:
 
 
 def _scored(request: Request, path: str, folder: Path, notes: list[str]) -> list[_Row]:
-    source = (
-        None if is_onnx(path) else WeightsFile.read(path, request.given.get("weights_only") is not False).to_score()
-    )
+    source = None if is_onnx(path) else WeightsFile.read(path, request.weights_only).to_score()
     if source is not None:
         adopt(request, source, is_resumed=False)
     options = request.options()
@@ -154,9 +152,8 @@ def _in_onnx_runtime(path: str, name: str) -> tuple[_Row, Description]:
     (images, *_), metadata = session.get_inputs(), session.get_modelmeta().custom_metadata_map
 
     def score(x: Tensor) -> Tensor:
-        if len(images.shape) != x.ndim or any(
-            isinstance(a, int) and a != b for a, b in zip(images.shape, x.shape, strict=True)
-        ):
+        differs = any(isinstance(a, int) and a != b for a, b in zip(images.shape, x.shape, strict=False))
+        if len(images.shape) != x.ndim or differs:
             raise UsageError(f"{name} takes images of shape {images.shape}, and the data has {list(x.shape)}.")
         return torch.from_numpy(session.run(None, {images.name: x.contiguous().numpy()})[0])
 

@@ -41,9 +41,8 @@ def _check_size(text: str) -> None:
     """Go through the text without building it. An alias counts as all that it repeats."""
     limits = f"{MOST_CHARACTERS:,} characters, {MOST_VALUES:,} values and {MOST_LEVELS} levels"
     error = UsageError(f"A config may have {limits}, and this one is larger. Build what needs more in Python.")
-    if len(text) > MOST_CHARACTERS or re.search(
-        rf"([\[{{] *){{{MOST_LEVELS + 1}}}", text
-    ):  # on which the scanner gives up
+    too_many_brackets = rf"([\[{{] *){{{MOST_LEVELS + 1}}}"  # on which the scanner gives up
+    if len(text) > MOST_CHARACTERS or re.search(too_many_brackets, text):
         raise error
     values, anchored = 0, dict[str | None, tuple[int, int]]()  # each anchor's values and levels
     open_: list[list[Any]] = [[None, 0, 0]]  # for each open collection: its anchor, the values before it, its levels

@@ -24,16 +24,17 @@ def export(request: Request) -> None:
     """Write a packed file or, to a name that ends in `.onnx` or `.o`, the whole network."""
     given, path = request.given, request.given.file
     is_onnx, is_library = path.lower().endswith(".onnx"), path.lower().endswith(SUFFIXES)
-    unused = vars(given).keys() - {"checkpoint", "file", "weights_only", *["target"] * is_library}
-    if is_onnx or is_library:
-        unused = {name for name in unused if name in ("weights", "ckpt_path", "target") and request.is_typed(name)}
+    unused = vars(given).keys() - {"checkpoint", "file", "weights_only"}
+    if is_onnx or is_library:  # a config may name the model
+        refused = {"weights", "ckpt_path"} if is_library else {"weights", "ckpt_path", "target"}
+        unused = set(filter(request.is_typed, unused & refused))
     if unused:
         raise UsageError(f"`export` to {path} has no use for {', '.join(sorted(unused))}. Leave that out.")
     filesystem, inner = filesystem_of(path)
     if filesystem.isdir(inner):
         raise UsageError(f"{path} is a folder. Name the file to write.")
     target = target_named(given.get("target", "native")) if is_library else None
-    source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()
+    source = WeightsFile.read(given.checkpoint, request.weights_only).to_score()
     if target is not None:
         flash, workspace = write_library(*scorer_in(request, source), path, target)
         print(
@@ -75,9 +76,8 @@ def scorer_in(request: Request, source: WeightsFile) -> tuple[Scorer, Tensor]:
     options, known = request.options(), source.description.data
     needs_data = known is None or known.dims is None or known.test_transforms is not None
     configured = build(request, "data", options.data) if needs_data and options.data else None
-    size = (
-        options_of(options.data).get("image_size") if request.is_typed("data.image_size") and not needs_data else None
-    )
+    has_a_size = request.is_typed("data.image_size") and not needs_data
+    size = options_of(options.data).get("image_size") if has_a_size else None
     if size is not None and known is not None and list(pair(size)) != (known.dims or [])[1:]:
         raise UsageError(
             f"{source.path} is for images of {known.dims}, which the file keeps. Leave `--data.image_size` out."
@@ -86,7 +86,7 @@ def scorer_in(request: Request, source: WeightsFile) -> tuple[Scorer, Tensor]:
     data = predict.new_images([torch.zeros(trained.dims or (), dtype=torch.uint8)], trained, source, configured, None)
     model, image = weights.model_in(request, options, source, data), data.dataset_test[0][0]
     if trained.test_transforms is not None:
-        but = " but its Normalize, which is inside," * trained.is_normalized
+        but = " but its Normalize, which is inside," if trained.is_normalized else ""
         warn(f"The file cannot hold the run's {trained.test_transforms}. Apply that{but} to its input.")
     if trained.eval_crops > 1:
         warn(f"The run scored {trained.eval_crops} views of each image. The file scores the one it gets.")

@@ -69,12 +69,13 @@ class Parser(ArgumentParser):
         if isinstance(make, type) and issubclass(make, ImageClassifier):
             supplied |= dict.fromkeys(("mean", "std"), Sequence[float] | None)
         supplied = {name: kind for name, kind in supplied.items() if name in arguments_of(make)}
-        prefix, has_net = f"{key}." if key else "", make is ImageClassifier
-        if has_net:
+        prefix, skip = f"{key}." if key else "", {*(options.get("skip") or ()), *supplied}
+        if make is ImageClassifier:
+            skip.add("net")
             self.add_subclass_arguments(nn.Module, f"{prefix}net", fail_untyped=False, required=False)
         for name, kind in supplied.items():
             self.add_argument(f"--{prefix}{name}", type=kind, default=argparse.SUPPRESS, help="By default, the data's.")
-        return add(make, key, **{**options, "skip": {*(options.get("skip") or ()), *supplied, *["net"] * has_net}})
+        return add(make, key, **options | {"skip": skip})
 
 
 class _Config(ActionConfigFile):
@@ -86,9 +87,8 @@ class _Config(ActionConfigFile):
         try:
             super().__call__(parser, given, path, option_string)
         except (TypeError, ArgumentError) as error:
-            if (content := re.search("Unexpected config: (.*)", str(error), re.DOTALL)) and not yaml.safe_load(
-                content[1]
-            ):
+            content = re.search("Unexpected config: (.*)", str(error), re.DOTALL)
+            if content and not yaml.safe_load(content[1]):
                 raise UsageError(f"{path} is empty. Save the settings in it, or leave this `--config` out.") from None
             raise
         if parser.weights_are_bits and isinstance(given.get("weights"), str | None):  # the file that a run began with
@@ -109,6 +109,11 @@ class Request:
     given: Namespace
     parser: Parser
     words: list[str]
+
+    @property
+    def weights_only(self) -> bool:
+        """Files are read with an allow-list, unless the user says otherwise."""
+        return self.given.get("weights_only") is not False
 
     def is_typed(self, key: str) -> bool:
         """Whether a dotted option is on the command line, in full or abbreviated, as opposed to in a config."""

@@ -156,9 +156,8 @@ class WritePredictions(BasePredictionWriter):
         is_ours, names = isinstance(data, ImageDataModule), class_names_of(data, count=scores.shape[1])
         targets = data.dataset_test.targets.tolist() if is_ours and not is_new else None
         best = (as_logits(scores) / (data.eval_crops if is_ours else 1)).softmax(1).max(1)
-        rows: list[list[object]] = [
-            ["index", "target", "prediction", "predicted_class", "probability", *["file"] * is_new]
-        ]
+        header: list[object] = ["index", "target", "prediction", "predicted_class", "probability"]
+        rows = [[*header, "file"] if is_new else header]
         for index, label, probability in sorted(zip(indices, best.indices.tolist(), best.values.tolist(), strict=True)):
             file = [os.path.normpath(data.files[index])] if is_new else []
             rows.append([index, targets and targets[index], label, names[label], probability, *file])

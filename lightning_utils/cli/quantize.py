@@ -24,7 +24,7 @@ def write_quantized(request: Request) -> None:
     if path.lower().endswith((".onnx", ".o", ".obj")) or path == given.checkpoint:
         raise UsageError(f"`quantize` writes a new packed file, which `export` can then take. Do not name it {path}.")
     check_may_write(path)
-    source = WeightsFile.read(given.checkpoint, given.get("weights_only") is not False).to_score()
+    source = WeightsFile.read(given.checkpoint, request.weights_only).to_score()
     adopt(request, source, is_resumed=False)
     if (options := request.options()).data is None:
         raise UsageError("Calibration needs the training images. Name their DataModule with `--data`, or a `--config`.")

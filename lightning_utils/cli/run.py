@@ -44,14 +44,13 @@ class Run:
             raise UsageError(
                 "There is no data. Name a DataModule, as in `--data CIFAR10DataModule`, or pass a `--config`."
             )
-        self._trainer = trainer = Trainer(
-            **vars(request.parser.instantiate(Namespace(trainer=options.trainer)).trainer)
-        )
+        built = request.parser.instantiate(Namespace(trainer=options.trainer))
+        self._trainer = trainer = Trainer(**vars(built.trainer))
         checkpoint = weights.checkpoint_of(trainer, options.ckpt_path, is_fit)
         if is_fit and options.ckpt_path == "last" and weights.is_gone(options.weights):  # a restart does not need them
             checkpoint = weights.checkpoint_of(trainer, "last", is_fit=False)
         path = checkpoint or (None if options.weights == BUILT else options.weights)
-        if file := path and WeightsFile.read(path, options.weights_only is not False):
+        if file := path and WeightsFile.read(path, request.weights_only):
             adopt(request, file, is_resumed=is_fit and checkpoint is not None)
             options = request.options()
         if options.seed_everything is not False:
@@ -76,9 +75,7 @@ class Run:
             method = getattr(trainer, request.subcommand)
             arguments = {name: options[name] for name in inspect.signature(method).parameters.keys() & options.keys()}
             # Lightning would trust a file from the web.
-            method(
-                **arguments | {"model": model, "datamodule": data, "weights_only": options.weights_only is not False}
-            )
+            method(**arguments | {"model": model, "datamodule": data, "weights_only": request.weights_only})
 
 
 def _model(
@@ -91,9 +88,8 @@ def _model(
         section.init_args.objective.init_args.weights = None
 
     def make() -> LightningModule:
-        return build_model(
-            request, section, data, partial(weights.statistics_for, section, data, file, request, as_weights)
-        )
+        statistics = partial(weights.statistics_for, section, data, file, request, as_weights)
+        return build_model(request, section, data, statistics)
 
     check_model_suits_data(model := make(), data)
     if file and as_weights:

@@ -396,8 +396,10 @@ class ImageDataModule(LightningDataModule):
                 self._inherited = replace(self._inherited, class_names=None, labels=None)
 
     def _forget(self, *, with_images: bool) -> None:
-        for derived in ("_classes", "_cut_splits", "_statistics", "_serving", *["_store"] * with_images):
+        for derived in ("_classes", "_cut_splits", "_statistics", "_serving"):
             vars(self).pop(derived, None)
+        if with_images:
+            vars(self).pop("_store", None)
 
     def __iter__(self) -> NoReturn:
         raise WrongStateError(

@@ -84,7 +84,7 @@ class Provenance:
         used = np.flatnonzero(np.isin(self.classes, index.labels)).tolist()
         labels = labels_by_name(both[0], used, both[1], are_named=index.are_named, were_named=trained.are_named)
         if labels is None:
-            now, then = (", ".join(each[:10]) + ", ..." * (len(each) > 10) for each in both)
+            now, then = (", ".join(each if len(each) <= 10 else [*each[:10], "..."]) for each in both)
             raise UsageError(
                 f"The labels now stand for [{now}], but the network has learnt [{then}]. {self._changes}Keep to its "
                 f"classes with `classes`, or give them its names, as in `class_names`. {_BY_HAND}"
@@ -114,7 +114,7 @@ class Provenance:
                 return
             cause = f"The dataset has changed since the network's run, which may have trained on the {name} images."
         elif seen := np.isin(self.store.fingerprints[rows], trained).any(1).sum():
-            count = f"{'at least ' * (len(trained) == SAMPLE)}{seen:,}"
+            count = f"at least {seen:,}" if len(trained) == SAMPLE else f"{seen:,}"
             cause = f"The network was trained on {count} of the {len(rows):,} {name} images."
         else:
             return

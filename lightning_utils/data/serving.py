@@ -66,10 +66,8 @@ class Serving:
                 self.store, self.rows[name], self._targets(name), transform=self.options.transforms[name]
             )
             split.statistics, split.normalizes = self.options.normalization(name, self.measured)
-            split.return_index, split.sizing = (
-                self.options.return_index,
-                Sizing(self.size) if self._is_kept_larger else None,
-            )
+            split.return_index = self.options.return_index
+            split.sizing = Sizing(self.size) if self._is_kept_larger else None
             if name == "train":
                 split.augmentation = self._augmentation
             else:

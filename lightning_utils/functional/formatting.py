@@ -18,14 +18,14 @@ def sigfig(value: SupportsFloat, digits: int = 3, width: int = 5) -> str:
     digits, width, number = whole_number("digits", digits), whole_number("width", width), float(value)
     if not math.isfinite(number):
         return str(number).rjust(width)
-    sign, scientific = "-" * (number < 0), f"{abs(number):.{digits - 1}e}"
+    sign, scientific = "-" if number < 0 else "", f"{abs(number):.{digits - 1}e}"
     # Working on the rounded digits as text keeps a carry, as from 999.6, and adds no binary noise.
     mantissa, _, exponent = scientific.partition("e")
     figures, point = mantissa.replace(".", ""), int(exponent) + 1
-    whole = figures[:point].ljust(point, "0") if point > 0 else "0"
+    integer = figures[:point].ljust(point, "0") if point > 0 else "0"
     fraction = figures[point:] if point > 0 else "0" * -point + figures
     if number == 0:
         fraction = ""
-    if len(whole) + bool(fraction) + len(fraction) > width:
+    if len(integer) + bool(fraction) + len(fraction) > width:
         return sign + scientific
-    return sign + f"{whole}.{fraction}".ljust(width, "0")[:width]
+    return sign + f"{integer}.{fraction}".ljust(width, "0")[:width]

@@ -61,20 +61,14 @@ def convolution_fields(
     source_rows, stride, row_patterns, row_borders = _axis(window, 0, size[0], rows)
     source_columns, step, column_patterns, column_borders = _axis(window, 1, size[1], columns)
     if not product.has_borders:
-        row_patterns, column_patterns, row_borders, column_borders = (
-            row_patterns[:1],
-            column_patterns[:1],
-            0 * row_borders,
-            0 * column_borders,
-        )
+        row_patterns, row_borders = row_patterns[:1], 0 * row_borders
+        column_patterns, column_borders = column_patterns[:1], 0 * column_borders
     row_size, pixel = len(source_columns) * product.pixel_size, product.pitch
 
     # A band is some rows of one image, or some whole images. All are about equal, and their number suits the parts.
-    whole, height = (
-        len(source_rows) * row_size + rows * columns * pixel + product.scratch_size(rows * columns),
-        len(windows[0]),
-    )
-    bands = rounded_up(-(-images * whole // product.target.band_size), parts)
+    height = len(windows[0])
+    bytes_of_an_image = len(source_rows) * row_size + rows * columns * pixel + product.scratch_size(rows * columns)
+    bands = rounded_up(-(-images * bytes_of_an_image // product.target.band_size), parts)
     band_images, band_rows = max(-(-images // bands), 1), -(-height // -(-bands // images))
     ends = windows[0][np.minimum(np.arange(0, height, band_rows) + band_rows, height) - 1, 1]
     rows = int((ends - windows[0][::band_rows, 0]).max())

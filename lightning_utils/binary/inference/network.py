@@ -79,7 +79,7 @@ class Step(Op):
 
     def __repr__(self) -> str:
         trunk, *branches = (" > ".join(type(op).__name__ for op in ops) for ops in (self._ops, *self.branches))
-        return f"Step({trunk}: {', '.join(['floats'] * self.keeps_floats + branches)})"
+        return f"Step({trunk}: {', '.join(['floats', *branches] if self.keeps_floats else branches)})"
 
     @property
     def _ops(self) -> list[Op]:
@@ -87,7 +87,8 @@ class Step(Op):
 
     def __call__(self, x: Tensor, *shortcuts: Tensor) -> list[Tensor]:
         x = _through(self._ops, x, shortcuts)
-        return [x] * self.keeps_floats + [_through(branch, x, ()) for branch in self.branches]
+        coded = [_through(branch, x, ()) for branch in self.branches]
+        return [x, *coded] if self.keeps_floats else coded
 
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
         remaining = iter(others)

@@ -238,7 +238,8 @@ class Flatten(Move):
         return x.reshape(self.output_shape(x.shape))
 
     def output_shape(self, shape: Shape, *others: Shape) -> Shape:
-        return shape[0], math.prod(shape[1:]), *[1, 1] * self.as_map
+        flat = shape[0], math.prod(shape[1:])
+        return (*flat, 1, 1) if self.as_map else flat
 
 
 @dataclass(frozen=True)

@@ -142,12 +142,10 @@ class _Value(fx.Proxy):
     def _in_place(self, function: Callable, other: Any) -> Any:
         return self.tracer.record(function, self, other)
 
-    __iadd__, __isub__, __imul__, __itruediv__ = (
-        partialmethod(_in_place, operator.iadd),
-        partialmethod(_in_place, operator.isub),
-        partialmethod(_in_place, operator.imul),
-        partialmethod(_in_place, operator.itruediv),
-    )
+    __iadd__ = partialmethod(_in_place, operator.iadd)
+    __isub__ = partialmethod(_in_place, operator.isub)
+    __imul__ = partialmethod(_in_place, operator.imul)
+    __itruediv__ = partialmethod(_in_place, operator.itruediv)
 
 
 class _Tracer(GraphAppendingTracer):
@@ -190,9 +188,8 @@ class _Tracer(GraphAppendingTracer):
             owners = (self.owners.get(tensor.data_ptr()) for tensor in tensors)
             node.meta["module"] = next((name for name in owners if name is not None), self.modules[-1])
             node.meta.update(has_zeros=bool((tensors[0].abs() < 0.5).any()), takes_signs=is_signs(tensors[0]))
-        if function is shape_of or (
-            not isinstance(result, Tensor) and all("size" in x.meta for x in node.all_input_nodes)
-        ):
+        is_of_sizes = not isinstance(result, Tensor) and all("size" in x.meta for x in node.all_input_nodes)
+        if function is shape_of or is_of_sizes:
             node.meta["size"] = result
         if changed and first is not None:
             return self._after_a_change(first, node)

@@ -79,9 +79,8 @@ def check_validation(layers: Layers, before: dict[str, Any], trainer: Trainer) -
     """A validation that has logged a score must have used the quantized network. `before` are the earlier scores."""
     if any(layer.is_used_elsewhere for layer in layers.all):
         return
-    if scores := [
-        name for name, x in trainer.callback_metrics.items() if not (name in before and x.equal(before[name]))
-    ]:
+    logged = trainer.callback_metrics
+    if scores := [name for name, x in logged.items() if not (name in before and x.equal(before[name]))]:
         raise UsageError(
             f"The validation used none of the selected layers, such as {layers.all[0].name!r}, so {scores[0]!r} is not "
             "a score of the low-bit network. For a moving average, use Lightning's WeightAveraging, or name its layers "

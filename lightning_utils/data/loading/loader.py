@@ -71,11 +71,8 @@ class TrainLoader(DataLoader):
         if trainer is not None:
             sampler.set_epoch(trainer.current_epoch)
         epoch = sampler.begin()
-        is_resumed, self._is_resumed, self._is_first_pass = (
-            self._is_resumed and epoch == self._position[0],
-            False,
-            False,
-        )
+        is_resumed = self._is_resumed and epoch == self._position[0]
+        self._is_resumed = self._is_first_pass = False
         if trainer is not None:  # whose count covers all passes of the epoch
             passes = math.ceil(batches_done(trainer) / len(self))
             sampler.cycle = max(passes - 1, 0) if is_first_pass else passes

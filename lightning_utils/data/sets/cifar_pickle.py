@@ -10,6 +10,8 @@ import numpy as np
 from lightning_utils._common.errors import UsageError
 from lightning_utils.data.sources.files import damaged
 
+_ALLOWED = {("numpy.core.multiarray", "_reconstruct"), ("numpy", "ndarray"), ("numpy", "dtype")}
+
 
 class _Recorded:
     """Stands in for NumPy's `_reconstruct`, `ndarray` and `dtype`, and only notes what they were given."""
@@ -32,11 +34,7 @@ class _Recorded:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (module.replace("._core", ".core"), name) in {
-            ("numpy.core.multiarray", "_reconstruct"),
-            ("numpy", "ndarray"),
-            ("numpy", "dtype"),
-        }:
+        if (module.replace("._core", ".core"), name) in _ALLOWED:
             return _Recorded
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not allowed in a CIFAR batch")
 

@@ -70,7 +70,7 @@ class Cache:
 
     def lock_path(self, title: str, key: object) -> Path:
         """The names of the key's other files begin with the stem of this one."""
-        hidden = "." * (self.folder == self._beside_the_data)
+        hidden = "." if self.folder == self._beside_the_data else ""
         return self.folder / f"{hidden}{re.sub('[^a-z0-9]+', '-', title.lower())}-{digest(key)}.lock"
 
     def prepare(self, title: str, size: int = 0) -> None:

@@ -28,10 +28,8 @@ def lock(path: Path) -> "BaseFileLock":
 
 def claim(path: Path) -> Callable[[], None]:
     """Keep other jobs from removing `path` until the result is called. In a read-only folder that cannot be said."""
-    mark, pid = (
-        path.with_name(f"{path.stem}.{digest(socket.gethostname())}.{secrets.token_hex(4)}{SUFFIX}"),
-        os.getpid(),
-    )
+    mark = path.with_name(f"{path.stem}.{digest(socket.gethostname())}.{secrets.token_hex(4)}{SUFFIX}")
+    pid = os.getpid()
     try:
         (held := lock(mark)).acquire()
     except OSError:

@@ -113,9 +113,8 @@ class Decoding:
             return narrow
         if image.mode in ("I", "F"):
             raise UsageError("its 32-bit pixels have no known range")
-        if image.format != "JPEG" and any(
-            ";16" in str(tile[3]) and "BGR" not in str(tile[3]) for tile in getattr(image, "tile", None) or ()
-        ):
+        stored_modes = (str(tile[3]) for tile in getattr(image, "tile", None) or ())
+        if image.format != "JPEG" and any(";16" in mode and "BGR" not in mode for mode in stored_modes):
             # Of 16 bits of colour, Pillow keeps the upper 8.
             if self.bits not in (None, 16):
                 raise UsageError("Pillow reads only the upper half of 16-bit colour, so `bits` cannot apply to it")

@@ -236,10 +236,10 @@ class Folder(Files):
         if names is not None:
             times = self._column(1)
             return digest([(self.sizes.get(name), times.get(name)) for name in names] + self._openings())
-        whole = hashlib.sha256(ascii(self._openings()).encode())
+        running = hashlib.sha256(ascii(self._openings()).encode())
         for prefix, (found, numbers) in self._listings.items():
-            whole.update(os.fsencode("\0".join([prefix, *found])) + numbers.tobytes())
-        return whole.hexdigest()
+            running.update(os.fsencode("\0".join([prefix, *found])) + numbers.tobytes())
+        return running.hexdigest()
 
 
 class Listed(Files):

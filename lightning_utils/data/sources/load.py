@@ -46,10 +46,8 @@ class _Source:
             assert self.files is not None
             assert self.index.files is not None
             decoding = decoding_for(facts, self.files, self.index.files[0])
-            shape, blocks = (
-                decoding.dims,
-                decode_files(self.files, self.index.files, decoding, self.fingerprints, self.remarks),
-            )
+            shape = decoding.dims
+            blocks = decode_files(self.files, self.index.files, decoding, self.fingerprints, self.remarks)
         return Decoded(
             (len(self.index.labels), *shape),
             blocks,

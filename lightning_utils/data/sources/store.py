@@ -91,16 +91,13 @@ def fingerprint(content: Any) -> int:
 
 
 def fingerprints_of(images: Tensor) -> np.ndarray:
-    """That of each image. Floats that are whole levels have the fingerprint of those bytes."""
+    """That of each image. Floats that are multiples of 1/255 have the fingerprint of those bytes."""
     found = []
     for block in images.split(max(1, 2**20 // images[0].numel())):
         levels = to_bytes(block := block.contiguous())
-        are_whole = (
-            [True] * len(block)
-            if levels is block
-            else ((to_float(levels) - block).abs() < 1e-6).flatten(1).all(1).tolist()
-        )
-        found += [
-            fingerprint(x if whole else y) for x, y, whole in zip(levels.numpy(), block.numpy(), are_whole, strict=True)
-        ]
+        are_levels = [True] * len(block)
+        if levels is not block:
+            are_levels = ((to_float(levels) - block).abs() < 1e-6).flatten(1).all(1).tolist()
+        for as_bytes, as_given, is_exact in zip(levels.numpy(), block.numpy(), are_levels, strict=True):
+            found.append(fingerprint(as_bytes if is_exact else as_given))
     return np.array(found, np.uint64)

@@ -81,10 +81,9 @@ class Cutter:
         if options.fold is not None:
             with _blaming("fold", options.fold):
                 together = groups if groups is not None else self.index.objects
-                numbers = fold_numbers(
-                    self.index.labels[free], options.fold[1], options.seed, None if together is None else together[free]
-                )
-            free, cut["val"] = free[numbers != options.fold[0]], free[numbers == options.fold[0]]
+                together = None if together is None else together[free]
+                folds = fold_numbers(self.index.labels[free], options.fold[1], options.seed, together)
+            free, cut["val"] = free[folds != options.fold[0]], free[folds == options.fold[0]]
         elif cuts_val:
             assert not isinstance(options.val_split, str)
             has_size = options.val_split is None and options.sizes["val"] is not None
@@ -154,10 +153,9 @@ class Cutter:
         present = np.intersect1d(labels[: self.index.num_train or None], self.classes).tolist()
         with _blaming(f"{split}_size", size):
             wanted = present if self.options.stratified and size >= len(present) and len(pool) else None
-            if lacking := [
-                self.index.class_names[label] for label in np.setdiff1d(wanted or [], labels[pool]).tolist()
-            ]:
-                raise UsageError(f"the split has no image of {lacking}. Pass `stratified=False`.")
+            if lacking := np.setdiff1d(wanted or [], labels[pool]).tolist():
+                names = [self.index.class_names[label] for label in lacking]
+                raise UsageError(f"the split has no image of {names}. Pass `stratified=False`.")
             return pool[select_indices(labels[pool], size, wanted, self.options.stratified, self.options.seed)]
 
     def _hold_out(

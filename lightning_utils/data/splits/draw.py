@@ -200,9 +200,13 @@ def _groups_first(groups: np.ndarray, room: int, reserve: int, must_fill: object
     taken: list[int] = []
     passed_over: list[int] = []
     for group in np.argsort(first).tolist():
-        if room and len(taken) < len(first) - reserve:
-            (taken if sizes[group] <= room else passed_over).append(group)
-            room -= sizes[group] * (sizes[group] <= room)
+        if not room or len(taken) >= len(first) - reserve:
+            break
+        if sizes[group] <= room:
+            taken.append(group)
+            room -= sizes[group]
+        else:
+            passed_over.append(group)
     if room and passed_over and len(taken) < len(first) - reserve and (must_fill or not taken):
         taken.append(min(passed_over, key=sizes.__getitem__))
     turn = np.full(len(first), len(taken))

@@ -28,18 +28,16 @@ def normalization_in(transform: object, option: str = "transform") -> Statistics
 
     A conversion to floats that does not scale leaves levels of 255, which is a normalization too.
     """
-    if (
-        transform is None
-        or (isinstance(transform, Sequence) and not transform)
-        or isinstance(transform, UsualAugmentation)
-    ):
+    if isinstance(transform, UsualAugmentation | None) or (isinstance(transform, Sequence) and not transform):
         return None
     from torchvision import transforms as v1
     from torchvision.transforms import v2  # slow to import, and needed only with transforms
 
     found: Statistics | None = None
     has_bytes, unit = True, 1.0
+    conversions = v1.ToTensor | v2.ToTensor | v1.ConvertImageDtype | v2.ConvertImageDtype
     for each in walk(transform):
+        is_torchvisions = type(each).__module__.startswith("torchvision.")
         if isinstance(each, v1.RandomApply | v2.RandomApply | v1.RandomChoice | v2.RandomChoice):
             if any(isinstance(inner, v1.Normalize | v2.Normalize) for inner in walk(each)):
                 raise UsageError(f"`{option}` has a Normalize inside a {type(each).__name__}. Move it behind that.")
@@ -49,19 +47,8 @@ def normalization_in(transform: object, option: str = "transform") -> Statistics
             found = (np.ravel(each.mean) / unit).tolist(), (np.ravel(each.std) / unit).tolist()
         elif isinstance(each, v2.ToDtype) and each.dtype == torch.float32 and not each.scale:
             has_bytes, unit = False, 255.0 if has_bytes and found is None else unit
-        elif isinstance(
-            each,
-            v1.ToTensor
-            | v2.ToTensor
-            | v1.ConvertImageDtype
-            | v2.ConvertImageDtype
-            | v2.ToDtype
-            | v1.Lambda
-            | v2.Lambda,
-        ):
+        elif isinstance(each, conversions | v2.ToDtype | v1.Lambda | v2.Lambda):
             has_bytes = False
-        elif callable(each) and not (
-            isinstance(each, nn.Sequential) or type(each).__module__.startswith("torchvision.")
-        ):
+        elif callable(each) and not (isinstance(each, nn.Sequential) or is_torchvisions):
             has_bytes = has_bytes and isinstance(each, BatchTransform)
     return found or (None if unit == 1 else ([0.0], [1 / unit]))

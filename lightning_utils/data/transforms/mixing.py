@@ -72,10 +72,8 @@ class CutMix(Mixing):
 
     def _mix(self, images: Tensor, shares: np.ndarray, generator: Generator) -> tuple[Tensor, np.ndarray]:
         sides = np.array(images.shape[2:])[:, None]
-        middle, reach = (
-            integers_below(generator, (2, len(images)), sides),
-            (np.sqrt(1 - shares) / 2 * sides).astype(np.int64),
-        )
+        middle = integers_below(generator, (2, len(images)), sides)
+        reach = (np.sqrt(1 - shares) / 2 * sides).astype(np.int64)
         start, end = np.maximum(middle - reach, 0), np.minimum(middle + reach, sides)
         mixed = paste(images, box_masks(images, *start, *end), images.roll(1, 0))
         return mixed, 1 - (end - start).prod(0) / sides.prod()

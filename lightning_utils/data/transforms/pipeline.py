@@ -43,7 +43,8 @@ class Pipeline:
             )
         needs_crop = sample.shape[1:] == translation.sample.shape[1:] != size
         keeps_the_size = needs_crop or translation.sample.shape[1:] == size
-        return cls([Crop(size)] * needs_crop + translation.steps, None if keeps_the_size else translation.sizing)
+        steps = [Crop(size), *translation.steps] if needs_crop else translation.steps
+        return cls(steps, None if keeps_the_size else translation.sizing)
 
     @property
     def needs_cpu(self) -> bool:

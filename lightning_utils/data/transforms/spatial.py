@@ -31,10 +31,8 @@ class Crop(PixelTransform):
         self.mode, self.fill = mode, fill
 
     def _axes(self, shape: torch.Size) -> tuple[np.ndarray, np.ndarray]:
-        axes = []
-        for length, size, (before, after) in zip(
-            shape[2:], self.size, (self.padding[1::2], self.padding[::2]), strict=True
-        ):
+        axes, paddings = [], (self.padding[1::2], self.padding[::2])
+        for length, size, (before, after) in zip(shape[2:], self.size, paddings, strict=True):
             lacking = max(size - length - before - after, 0)
             if lacking and not self.pad_if_needed:
                 raise UsageError(

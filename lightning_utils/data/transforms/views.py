@@ -28,9 +28,8 @@ def views_of(images: Tensor, sizing: Sizing | None, count: int = 1) -> Tensor:
     size = None if sizing is None else list(sizing.crop)
     if sizing is not None and sizing.resize is not None:
         images = resize(images, sizing.resize, sizing.mode, antialias=True)
-    if size is not None and (
-        count == 1 or size == [*images.shape[2:]] or size[0] > images.shape[2] or size[1] > images.shape[3]
-    ):
+    height, width = images.shape[2:]
+    if size is not None and (count == 1 or size == [height, width] or size[0] > height or size[1] > width):
         images, size = center_crop(images, size).contiguous(), None
     return images if count == 1 else _crops(images, count, size)
 

@@ -112,13 +112,13 @@ class Code(ir.IRBuilder):
         return self.pick(single, single, [0] * count)
 
     def chunks(self, total: int, size: int, carried: list[Value] | None = None) -> Iterator[tuple[Value, int]]:
-        """The start and the length of each chunk. The caller's block is written once for all whole ones."""
-        whole, rest = divmod(total, size)
-        if whole:
-            with self.loop(whole, carried) as index:
+        """The start and the length of each chunk. The caller's block is written once for all full ones."""
+        full, rest = divmod(total, size)
+        if full:
+            with self.loop(full, carried) as index:
                 yield self.mul(index, size), size
         if rest:
-            yield whole * size, rest
+            yield full * size, rest
 
     @contextmanager
     def loop(self, count: Value, carried: list[Value] | None = None) -> Iterator[Value]:

@@ -43,7 +43,7 @@ def kind_of(op: Op) -> Kind:
     """Operations of one kind differ only in their constants and windows, and share their code."""
     if isinstance(op, Pooling):
         is_small = isinstance(op, Pool) and op.is_max and math.prod(op.size) <= 9
-        return Pooling, op.is_max, *([op.size] if is_small else [])  # type: ignore[attr-defined]
+        return (Pooling, op.is_max, op.size) if is_small else (Pooling, op.is_max)  # type: ignore[attr-defined]
     if isinstance(op, Round):
         return Round, op.low, op.high, op.zero_point
     return type(op), *(vars(op).values() if isinstance(op, Clamp | Combine | Curve | Sign) else ())
@@ -104,9 +104,8 @@ class Epilogue:
             source = source._replace(pixels=_unrolled(code, source, *size))
         for channel, count in code.chunks(self.channels, lanes):
             rows = (code.at(constants, (channel, 4), (row, 4 * self.channels)) for row in itertools.count())
-            _Vector(code, channel, vector(F32, count), iter(maps), rows, flags, self.is_finite or flags is None).finish(
-                self, source
-            )
+            is_finite = self.is_finite or flags is None
+            _Vector(code, channel, vector(F32, count), iter(maps), rows, flags, is_finite).finish(self, source)
 
 
 @dataclass

@@ -127,12 +127,10 @@ class _Writer:
         """Compute the rows of the convolution that these rows of the output pool."""
         code, windows, columns = self.code, self._field("row_windows"), self._field("columns")
         top = self._entry(windows, outputs.start, 3)
-        rows = _Range(
-            top, code.sub(self._entry(windows, code.at(outputs.start, (outputs.count, 1), (-1, 1)), 3, 1), top)
-        )
-        prepared = code.at(
-            self._map(1 + self.kernel.epilogue.maps).address, (self.record.part, self._field("scratch_size"))
-        )
+        last = code.at(outputs.start, (outputs.count, 1), (-1, 1))
+        rows = _Range(top, code.sub(self._entry(windows, last, 3, 1), top))
+        scratch = self._map(1 + self.kernel.epilogue.maps)
+        prepared = code.at(scratch.address, (self.record.part, self._field("scratch_size")))
         self._prepare(product, images, rows, prepared)
         sums, extra = (code.add(prepared, self._field(name)) for name in ("sums_offset", "extra_offset"))
         area, tables = code.mul(rows.count, columns), map(self._field, ("places", "offsets", "starts", "weights"))
@@ -154,24 +152,20 @@ class _Writer:
             with code.loop(width, target) as x:
                 column = self._entry(source_columns, x)
                 is_padding = code.is_less(code.or_(row, column), 0)
-                product.prepare(
-                    code, code.select(is_padding, blank, code.at(start, (column, source.column))), target[0]
-                )
+                pixel = code.select(is_padding, blank, code.at(start, (column, source.column)))
+                product.prepare(code, pixel, target[0])
                 target[0] = code.add(target[0], product.pixel_size)
 
     def _start(self, product: Product, images: _Range, rows: _Range, band: Band) -> None:
         """Fill the sums with all that does not depend on both a pixel's codes and a filter."""
         code, pixel = self.code, [0]
-        by_row, by_column, baselines, width = map(
-            self._field, ("row_borders", "column_borders", "baselines", "columns")
-        )
+        by_row, by_column = self._field("row_borders"), self._field("column_borders")
+        baselines, width = self._field("baselines"), self._field("columns")
         with self._each(images, pixel), self._each(rows, pixel) as y:
             in_the_row = code.add(baselines, self._entry(by_row, y))
             with code.loop(width, pixel) as x:
-                baseline, sums = (
-                    code.add(in_the_row, self._entry(by_column, x)),
-                    code.at(band.sums, (pixel[0], product.pitch)),
-                )
+                baseline = code.add(in_the_row, self._entry(by_column, x))
+                sums = code.at(band.sums, (pixel[0], product.pitch))
                 patch = code.add(band.prepared, self._entry(band.places, pixel[0]))
                 shared = product.for_all_outputs(code, patch, band.offsets)
                 for start, size in code.chunks(product.pitch, 2 * self.kernel.target.width):

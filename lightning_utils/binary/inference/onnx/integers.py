@@ -73,10 +73,9 @@ def _has_rewritten(edit: Editor, before: ir.Node) -> bool:
         x = edit.node("Add", x, low_bit.by_filter(edit, torch.from_numpy(zero_points).float()))
     x, units = edit.node("Cast", x, to=ir.tensor(zero_points).dtype), (scales / factors).astype(np.float32)
     weight = edit.node("DequantizeLinear", x, edit.constant(units), edit.constant(zero_points), axis=0)
-    whole = edit.constant(np.rint(bias * factors), np.int32), edit.constant(units * np.float32(step))
-    result = edit.node(
-        "Conv", before.outputs[0], weight, edit.node("DequantizeLinear", *whole, axis=0), **conv.attributes
-    )
+    rounded = edit.constant(np.rint(bias * factors), np.int32), edit.constant(units * np.float32(step))
+    inputs = before.outputs[0], weight, edit.node("DequantizeLinear", *rounded, axis=0)
+    result = edit.node("Conv", *inputs, **conv.attributes)
     first = only_user(conv.outputs[0])
     if first is not None and first.op_type == "Relu" and next_zero == 0:  # the codes start at 0 anyway
         first.outputs[0].replace_all_uses_with(conv.outputs[0])

@@ -89,9 +89,8 @@ def _reshape(node: fx.Node) -> Found:
     if node.args[:1] != (x,) or not is_a_map(x) or any("size" not in each.meta for each in others):
         return None
     flatten, function, kwargs = Flatten(as_map=len(node.meta["shape"]) == 4), node.target, node.kwargs
-    if flatten.output_shape(x.meta["shape"]) != node.meta["shape"] or any(
-        isinstance(each, fx.Node) for each in kwargs.values()
-    ):
+    has_computed_options = any(isinstance(each, fx.Node) for each in kwargs.values())
+    if flatten.output_shape(x.meta["shape"]) != node.meta["shape"] or has_computed_options:
         return None
 
     def result(shape: Shape, *args: Any) -> Shape | None:

@@ -64,9 +64,8 @@ def _keeps_the_order(node: fx.Node) -> bool:
     if isinstance(op, Clamp) or (op.gain > 0).all():
         return True
     source, signs = operands(node)[0], op.gain.sign()
-    if not (
-        isinstance(conv := source.target, Conv) and conv.integers is None and len(source.users) == 1 and signs.all()
-    ):
+    conv = source.target
+    if not (isinstance(conv, Conv) and conv.integers is None and len(source.users) == 1 and signs.all()):
         return False
     source.target = Conv(conv.weight * signs.view(-1, 1, 1, 1), conv.window, conv.groups)
     node.target = Affine(op.gain.abs(), op.offset)

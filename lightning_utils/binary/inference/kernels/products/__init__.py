@@ -36,11 +36,8 @@ def _kind(layer: Layer, target: Target) -> type[Product]:
         return Depthwise
     if integers is None:
         return Real
-    (bits, nibbles), fits_a_byte, has_dots = (
-        planes_of(layer),
-        -128 <= integers[0] <= integers[-1] < 128,
-        "avx512vnni" in features,
-    )
+    bits, nibbles = planes_of(layer)
+    fits_a_byte, has_dots = -128 <= integers[0] <= integers[-1] < 128, "avx512vnni" in features
     if "dsp" in features:
         if is_plain and bits <= 4:
             return ShortWordTables if largest * layer.inputs * layer.taps < 2**15 else WordTables

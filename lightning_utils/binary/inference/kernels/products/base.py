@@ -107,9 +107,8 @@ class Product(ABC):
     @property
     def rows(self) -> int:
         """The pixels that are taken at a time."""
-        return (
-            1 if self.layer.is_single else min(self.largest_tile[1] // self.vectors, 8 if self.target.width > 4 else 4)
-        )
+        most = 8 if self.target.width > 4 else 4
+        return 1 if self.layer.is_single else min(self.largest_tile[1] // self.vectors, most)
 
     @property
     def pitch(self) -> int:
@@ -171,11 +170,8 @@ class Product(ABC):
             for group in np.unique(groups):
                 channel = group * width - start * self.word_channels
                 wide[outputs[groups == group] - first, :, channel : channel + width] = weight[outputs[groups == group]]
-            words = (
-                wide.reshape(len(wide), layer.taps, count, -1)
-                .transpose(2, 1, 0, 3)
-                .reshape(-1, len(wide), self.word_channels)
-            )
+            by_word = wide.reshape(len(wide), layer.taps, count, -1).transpose(2, 1, 0, 3)
+            words = by_word.reshape(-1, len(wide), self.word_channels)
             blocks.append(np.ascontiguousarray(self.encoded(words)).reshape(-1).view(np.uint8))
         return np.concatenate(blocks)
 
@@ -252,9 +248,8 @@ class Product(ABC):
                         for row in range(self.rows)
                         for column in range(vectors)
                     ]
-                    for totals, target in zip(
-                        self._tile(code, patches, offsets, weights, targets, count), targets, strict=True
-                    ):
+                    results = self._tile(code, patches, offsets, weights, targets, count)
+                    for totals, target in zip(results, targets, strict=True):
                         self.close(code, totals, target, plane)
 
     def _prefetch(self, code: Code, band: Band, pixel: Value, first: Value, vectors: int) -> None:

@@ -88,10 +88,8 @@ class WordTables(Tables):
     def multiply(self, code: Code, band: Band) -> None:
         (bits, nibbles), outputs = planes_of(self.layer), self.layer.outputs
         with code.loop(code.divided_up(band.pixels, 4)) as tile, code.loop(nibbles) as nibble:
-            prepared, sums = (
-                code.at(band.prepared, (nibble, self._plane_size)),
-                code.at(band.sums, (tile, 4 * self.pitch)),
-            )
+            prepared = code.at(band.prepared, (nibble, self._plane_size))
+            sums = code.at(band.sums, (tile, 4 * self.pitch))
             with code.loop(-(-self.words // (8 * _GROUPS)), weights := [band.weights]) as part:
                 groups = code.smaller(_GROUPS, code.at(self.words // 8, (part, -_GROUPS)))
                 patches = [code.add(prepared, self._place(code, band, tile, row)) for row in range(4)]

@@ -168,9 +168,8 @@ class Mismatches(WordPopcount):
                 nibbles = [code.read(kind, filters, (i * vectors + column) * self.lanes) for i in range(3)]
                 a, b, c = (shuffle(code, self.target, *each) for each in zip(three, nibbles, strict=True))
                 shorts = as_shorts(code, found := code.add(code.add(a, b), c))
-                for place, each in enumerate(
-                    [found, as_bytes(code, code.lshr(shorts, filled(shorts.type, 4)))], 2 + 2 * column
-                ):
+                moved = as_bytes(code, code.lshr(shorts, filled(shorts.type, 4)))
+                for place, each in enumerate([found, moved], 2 + 2 * column):
                     carried[place] = code.add(carried[place], each)
             carried[:2] = code.add(choices, 6), code.add(filters, 3 * vectors * self.lanes)
         return [as_shorts(code, total) for total in carried[2:]]
