@@ -272,6 +272,15 @@ def test_help(option, expected, capsys, monkeypatch):
     assert [part for part in expected if part not in text] == []
 
 
+@pytest.mark.parametrize(("subcommand", "own"), [("export", "--target"), ("quantize", "--activations")])
+def test_the_help_of_what_runs_no_trainer_is_short(subcommand, own, capsys):
+    with pytest.raises(SystemExit):
+        run(f"{subcommand} --help")
+    text = capsys.readouterr().out
+    assert own in text
+    assert "--trainer" not in text
+
+
 @pytest.mark.parametrize(
     ("quantizer", "report"),
     [

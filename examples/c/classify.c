@@ -30,6 +30,7 @@ int main(int count, char **arguments) {
     size_t size = (size_t)width * height * step;
     uint8_t *bytes = (uint8_t *)malloc(size), *workspace = (uint8_t *)malloc(NET_WORKSPACE_BYTES);
     if (!bytes || !workspace || fread(bytes, 1, size, file) != size) return fail(arguments[1], "is cut short, or too large.");
+    if (fgetc(file) != EOF) return fail(arguments[1], "has more bytes than its pixels. Save it again.");
 
     static uint8_t pixels[NET_HEIGHT * NET_WIDTH * NET_CHANNELS];
     float scores[NET_CLASSES];

@@ -1,7 +1,11 @@
-/* From a picture of any size to the network's pixels, as the DataModules prepare one: resized by an antialiased bilinear
- * filter until it covers the network's size, and cut to its centre. It serves a network with one channel or three.
+/* From a picture of any size to the network's pixels, as the DataModules prepare one, by the steps that net.h describes.
+ * It serves a network with one channel or three.
  */
 #include "net.h"
+
+#if NET_OWN_STEPS
+#error "This network's pictures take a step that picture.h lacks. The comment in net.h names it."
+#endif
 
 typedef struct {
     const uint8_t *bytes;
@@ -30,16 +34,25 @@ static int filtered(const Picture *picture, const double place[2], const double 
 
 static int64_t margin(int64_t excess) { return excess / 2 + (excess % 4 == 3); } /* a half goes to the even side */
 
-static void prepare(const Picture *picture, uint8_t *pixels) {
-    int64_t width = (int64_t)NET_HEIGHT * picture->width / picture->height;
-    int64_t height = (int64_t)NET_WIDTH * picture->height / picture->width;
-    if (width < NET_WIDTH) width = NET_WIDTH;
-    if (height < NET_HEIGHT) height = NET_HEIGHT;
+/* Resize the picture to `width` x `height`, and write the centre of that as `rows` of `columns`, with zeros beyond it. */
+static void resample(const Picture *picture, int64_t width, int64_t height, int columns, int rows, uint8_t *pixels) {
     double scale[2] = {(double)picture->width / width, (double)picture->height / height};
-    for (int y = 0; y < NET_HEIGHT; y++)
-        for (int x = 0; x < NET_WIDTH; x++) {
-            double place[2] = {(double)(x + margin(width - NET_WIDTH)), (double)(y + margin(height - NET_HEIGHT))};
+    for (int y = 0; y < rows; y++)
+        for (int x = 0; x < columns; x++) {
+            double place[2] = {(double)(x + margin(width - columns)), (double)(y + margin(height - rows))};
+            int is_inside = place[0] >= 0 && place[0] < width && place[1] >= 0 && place[1] < height;
             for (int channel = 0; channel < NET_CHANNELS; channel++)
-                *pixels++ = (uint8_t)filtered(picture, place, scale, -1, channel);
+                *pixels++ = is_inside ? (uint8_t)filtered(picture, place, scale, -1, channel) : 0;
         }
+}
+
+static void prepare(const Picture *picture, uint8_t *pixels) {
+    static uint8_t bytes[NET_COVER_HEIGHT * NET_COVER_WIDTH * NET_CHANNELS];
+    Picture centre = {bytes, NET_COVER_WIDTH, NET_COVER_HEIGHT, NET_CHANNELS};
+    int64_t width = (int64_t)centre.height * picture->width / picture->height;
+    int64_t height = (int64_t)centre.width * picture->height / picture->width;
+    if (width < centre.width) width = centre.width;
+    if (height < centre.height) height = centre.height;
+    resample(picture, width, height, centre.width, centre.height, bytes);
+    resample(&centre, NET_RESIZED_WIDTH, NET_RESIZED_HEIGHT, NET_WIDTH, NET_HEIGHT, pixels);
 }

@@ -2,7 +2,7 @@
  * It classifies that image, and sleeps until it is woken for the next.
  *
  *     python -m ziglang cc -target thumb-freestanding-eabihf -mcpu=cortex_m4+vfp4d16sp -Os -nostdlib -I. \
- *         -T examples/cortex-m4/link.ld examples/cortex-m4/main.c net.o -o net.elf
+ *         -T examples/cortex-m4/link.ld -Wl,--entry=reset examples/cortex-m4/main.c net.o -o net.elf
  */
 #include "net.h"
 

@@ -22,6 +22,8 @@ from lightning_utils.binary.training.input import QuantizedInput
 from lightning_utils.binary.training.plan import Activations, Plan, Weights
 from lightning_utils.binary.training.report import report_inputs, report_weights
 from lightning_utils.binary.training.session import QuantizedTraining
+from lightning_utils.checkpoints.description import classifiers_normalization, recall, remember
+from lightning_utils.checkpoints.trained_on import marks_of
 from lightning_utils.scheme.notes import Model, copy_with_notes
 
 _VALUES = 2**19  # of each layer's inputs, over all batches
@@ -82,6 +84,7 @@ def quantize(
             print(f"{report_weights(chosen, plan, kept)}\n{report_inputs(chosen)}".strip())
     finally:
         training.detach()
+    remember(small, recall(model), marks_of(small), classifiers_normalization(model))
     return small
 
 

@@ -10,9 +10,10 @@ from torch import nn
 from lightning_utils._common.errors import UsageError
 from lightning_utils.binary.packing import is_packed, unpacked
 from lightning_utils.binary.training.record import KEY, Record
-from lightning_utils.checkpoints.description import Description
+from lightning_utils.checkpoints.description import Description, remember
 from lightning_utils.checkpoints.reading import is_safetensors, read_checkpoint, read_safetensors
 from lightning_utils.checkpoints.state import NORMALIZATION, by_plain_key, load_state, under_our_names
+from lightning_utils.checkpoints.trained_on import marks_of
 from lightning_utils.checkpoints.weights import state_dict_in
 
 
@@ -84,7 +85,10 @@ class WeightsFile:
 
     def load_without_normalization(self, net: nn.Module, *, new_head: bool = False) -> list[str]:
         """Load into `net` as `load_state` does, but for a normalization that `net` has no layer for."""
-        state = dict(under_our_names(net, self.state))
+        state = given = dict(under_our_names(net, self.state))
         if NORMALIZATION[0] not in by_plain_key(net.state_dict()):
             state = {key: state[key] for plain, key in by_plain_key(state).items() if plain not in NORMALIZATION}
-        return load_state(net, state, self.description, self.path, new_head=new_head)
+        head = load_state(net, state, self.description, self.path, new_head=new_head)
+        if len(state) < len(given):
+            remember(net, self.description, marks_of(net), self.normalization)
+        return head

@@ -1,6 +1,7 @@
 """What a checkpoint, a packed file or an ONNX file says of itself."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ FORMAT = Format("The description")
 _MEMORY = "_lightning_utils_data"  # an attribute of a model
 _DECODING_OF_0_2 = {"exif": False, "background": "ignore", "bits": 16}  # what None stood for
 _PREPARATION = Format("The description of the images")  # which 0.2 stored in the place of all this
+_PLAIN_TRANSFORMS = "Compose|ConvertImageDtype|Identity|Normalize|PILToTensor|ToDtype|ToImage|ToTensor"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,7 @@ class Preparation:
         statistics: The mean and std of that, if they are known.
         dims: The channels, height and width of an image before any transform. A file of 0.1 has none.
         decoding: `cache_size`, `exif`, `background` and `bits`, as `Facts` has them.
-        resampling: The filter with which an image of another size is resized to cover `dims`. Its centre is kept.
+        resampling: The filter with which an image of another size is resized to cover `decoded_size`.
         normalization: The `statistics`, if it is the loader that applies them and not `test_transforms`.
         sizing: The `resize`, its `mode` and the central `crop`, if `augment` gave training another size than `dims`.
         eval_crops: The number of views.
@@ -49,6 +51,23 @@ class Preparation:
     sizing: dict[str, Any] | None = None
     eval_crops: int = 1
     test_transforms: str | None = None
+
+    @property
+    def decoded_size(self) -> list[int]:
+        """The height and width that a picture is resized to cover. Its centre of that size is kept."""
+        size = self.decoding.get("cache_size") or (self.dims or [])[1:]
+        return [size, size] if isinstance(size, int) else list(size)
+
+    @property
+    def served_size(self) -> list[int]:
+        """The height and width that it has after `sizing`."""
+        return list(self.sizing["crop"]) if self.sizing else (self.dims or [])[1:]
+
+    @property
+    def needs_code(self) -> bool:
+        """Whether `test_transforms` does more than to convert and to normalize."""
+        names = re.findall(r"\w+(?=\()|<", self.test_transforms or "")
+        return not all(re.fullmatch(_PLAIN_TRANSFORMS, name) for name in names)
 
     def with_normalization_inside(self) -> "Preparation":
         """The same for a model that does itself what the loader did."""
@@ -184,10 +203,20 @@ def _networks_in_options(options: Mapping[str, Any]) -> Networks:
     return {"": {"class": net["class_path"].rpartition(".")[2], "arguments": arguments, "is_edited": False}}
 
 
-def remember(model: nn.Module, description: Description, marks: Marks | None = None) -> None:
-    """Keep on the model what `description` says of the data, for as long as it has weights with these `marks`."""
+def remember(
+    model: nn.Module, description: Description, marks: Marks | None = None, fed: Sequence[list[float]] | None = None
+) -> None:
+    """Keep on the model what `description` says of the data, for as long as it has weights with these `marks`.
+
+    If the model is the `net` of a classifier, it is `fed` images that are normalized by this mean and std.
+    """
     kept = Description(data=description.data, trained_on=description.trained_on).stored()
-    vars(model)[_MEMORY] = kept, marks  # in plain values, since a model may be pickled
+    vars(model)[_MEMORY] = kept, marks, fed  # in plain values, since a model may be pickled
+
+
+def classifiers_normalization(model: nn.Module) -> Sequence[list[float]] | None:
+    """The `fed` of `remember`."""
+    return vars(model)[_MEMORY][2] if recall(model).data else None
 
 
 def recall(model: nn.Module) -> Description:
@@ -197,7 +226,7 @@ def recall(model: nn.Module) -> Description:
     """
     if _MEMORY not in vars(model):
         return Description()
-    stored, marks = vars(model)[_MEMORY]
+    stored, marks, _ = vars(model)[_MEMORY]
     remain = [True] if marks is None else still_marked(model, marks)
     if not any(remain):
         return Description()

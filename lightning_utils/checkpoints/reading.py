@@ -17,6 +17,7 @@ from lightning_utils._common.errors import UsageError
 from lightning_utils._common.files import AnyPath, local_path, open_file
 
 _ZIP, _PICKLE, _ONNX = b"PK", b"\x80", b"\x08[\x01-\x1f][\x12:][^\x00]"
+_OBJECTS = b"\x7fELF", b"\0asm"
 # The attribute that marks a zip member as a folder. If damage sets it, torch leaves that tensor uninitialized.
 _IS_FOLDER = 0x10
 _TRUST = "Save `model.state_dict()` instead or, if you trust the file, set `weights_only` to false"
@@ -52,7 +53,11 @@ def is_safetensors(path: AnyPath) -> bool:
         return file.read(9)[5:] == b"\0\0\0{"
 
 
-def _refuse_onnx(start: bytes, path: AnyPath) -> None:
+def _refuse_exports(start: bytes, path: AnyPath) -> None:
+    if start.startswith(_OBJECTS):
+        raise UsageError(
+            f"{path} is compiled code, which holds no state dict. Pass the file that it was exported from."
+        )
     if re.match(_ONNX, start):
         raise UsageError(f"{path} is an ONNX file, which holds no state dict. Score it with `lightning-utils compare`.")
 
@@ -69,7 +74,7 @@ def read_safetensors(path: AnyPath) -> tuple[dict[str, Tensor], dict[str, str]]:
     from safetensors.torch import load
 
     with open_seekable(path) as file:
-        _refuse_onnx(content := file.read(), path)
+        _refuse_exports(content := file.read(), path)
     try:
         tensors = load(content)
     except SafetensorError as error:
@@ -97,7 +102,7 @@ def read_checkpoint(path: AnyPath, weights_only: bool = True) -> Any:
     known = torch.serialization.get_safe_globals()
     allowed = [entry for entry in _harmless_globals() if entry not in known]
     with open_seekable(path) as file, torch.serialization.safe_globals(allowed):
-        _refuse_onnx(first := file.read(8), path)
+        _refuse_exports(first := file.read(8), path)
         start = first[:2]
         if not (is_intact_archive(file) if start == _ZIP else start.startswith(_PICKLE)):
             raise UsageError(f"{path} is damaged, or was not written by `torch.save`. Copy it again.")

@@ -19,6 +19,8 @@ from lightning_utils.cli.adoption import adopt
 from lightning_utils.cli.model import build
 from lightning_utils.cli.parser import Request, options_of
 
+_OTHER_FORMATS = (".a", ".c", ".cpp", ".dll", ".dylib", ".elf", ".h", ".mlmodel", ".so", ".tflite", ".wasm")
+
 
 def export(request: Request) -> None:
     """Write a packed file or, to a name that ends in `.onnx` or `.o`, the whole network."""
@@ -28,6 +30,8 @@ def export(request: Request) -> None:
     if is_onnx or is_library:  # a config may name the model
         refused = {"weights", "ckpt_path"} if is_library else {"weights", "ckpt_path", "target"}
         unused = set(filter(request.is_typed, unused & refused))
+    if "target" in unused:
+        raise UsageError(f"`export` to {path} has no use for target, which is for an object file. Name one NAME.o.")
     if unused:
         raise UsageError(f"`export` to {path} has no use for {', '.join(sorted(unused))}. Leave that out.")
     filesystem, inner = filesystem_of(path)
@@ -50,7 +54,12 @@ def export(request: Request) -> None:
 
 
 def check_may_write(path: str) -> None:
-    """A packed file replaces only another."""
+    """A packed file replaces only another, and takes no name that promises another format."""
+    if path.lower().endswith(_OTHER_FORMATS):
+        raise UsageError(
+            f"{path} would be a packed file. Name that NAME.safetensors, or `export` to NAME.onnx, or to NAME.o, which "
+            "comes with NAME.h and links into a program, a library or a module for the web."
+        )
     filesystem, inner = filesystem_of(path)
     if filesystem.isfile(inner) and not (is_safetensors(path) and is_packed(*read_safetensors(path))):
         raise ExistingFileError(f"{path} is no packed file, and the command would replace it. Choose another name.")

@@ -171,12 +171,16 @@ def _parsers(words: list[str]) -> tuple[Parser, dict[str, Parser]]:
             description=description, dump_header=[f"lightning.pytorch=={lightning.__version__}"]
         )
         if words[:1] == [name] or not _SUBCOMMANDS.keys() & words[:1]:  # each takes a while to build
-            _add_options(parser, name, is_for_help=not {"-h", "--help"}.isdisjoint(words))
+            _add_options(parser, name, words)
         subcommands.add_subcommand(name, parser, help=description)
     return main, subparsers
 
 
-def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
+def _add_options(parser: Parser, subcommand: str, words: list[str]) -> None:
+    is_for_help, runs_no_trainer = (
+        not {"-h", "--help"}.isdisjoint(words),
+        subcommand in ("export", "quantize", "compare"),
+    )
     if subcommand == "export":
         parser.add_argument("checkpoint", help="A checkpoint of a low-bit run, a packed file or a state dict.")
         parser.add_argument("file", help="What to write: NAME.onnx, NAME.o with NAME.h, or else a packed file.")
@@ -192,6 +196,9 @@ def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
         parser.weights_are_bits = True
         parser.add_function_arguments(quantize, skip={"model", "batches", "weights", "verbose"})
     parser.add_argument("-c", "--config", action=_Config, help="A YAML file of options. Later ones win.")
+    if runs_no_trainer and is_for_help and len(words) == 2:
+        parser.epilog = "`--model`, `--data` and `--weights_only` are as for `test`, whose help lists them."
+        return
     parser.add_argument("--seed_everything", type=bool | int, default=42, help="The seed, or false for none.")
     parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True)
     if is_for_help:  # which lists the classifier's options, as they hold unless `--model` names another module
@@ -208,9 +215,7 @@ def _add_options(parser: Parser, subcommand: str, is_for_help: bool) -> None:
         )
     if subcommand == "predict":
         parser.add_argument("--images", nargs="+", type=str, help="Classify these files or folders instead.")
-    parser.add_method_arguments(
-        Trainer, "predict" if subcommand in ("export", "quantize", "compare") else subcommand, skip={*_NOT_OPTIONS}
-    )
+    parser.add_method_arguments(Trainer, "predict" if runs_no_trainer else subcommand, skip={*_NOT_OPTIONS})
 
 
 def made_by(section: Namespace) -> Callable:

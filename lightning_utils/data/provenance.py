@@ -1,6 +1,5 @@
 """What the weights that a DataModule serves were trained on, so that other data cannot give them a wrong score."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,16 +17,6 @@ from lightning_utils.data.splits.cut import Splits
 from lightning_utils.functional import tensor_digest
 
 _BY_HAND = "If you mean it, pass the Trainer the loader in place of the DataModule."
-_PLAIN_TRANSFORMS = {
-    "Compose",
-    "ConvertImageDtype",
-    "Identity",
-    "Normalize",
-    "PILToTensor",
-    "ToDtype",
-    "ToImage",
-    "ToTensor",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,11 +118,11 @@ class Provenance:
 
     def check_needs_no_transform(self) -> None:
         """For evaluation without any: refuse if the run's did more than to convert and normalize."""
-        printed = (self.known.data and self.known.data.test_transforms) or ""
-        if set(re.findall(r"\w+(?=\()|<", printed)) - _PLAIN_TRANSFORMS:
+        if (data := self.known.data) is not None and data.needs_code:
             raise UsageError(
-                f"The network's test images went through {printed}, which is code. Pass the same as `val_transforms` "
-                "and `test_transforms`, as by the run's config, or pass `v2.Identity()` to score it without."
+                f"The network's test images went through {data.test_transforms}, which is code. Pass the same as "
+                "`val_transforms` and `test_transforms`, as by the run's config, or pass `v2.Identity()` to score it "
+                "without."
             )
 
     def after(self, splits: Splits, inherited: Inherited) -> TrainedOn:

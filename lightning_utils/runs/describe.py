@@ -89,7 +89,8 @@ class DescribeRun(Callback):
         remember(pl_module, self._present, changed or marks)
         if is_classifier:  # whose network may be put into another
             inner = {name.removeprefix("net."): x for name, x in (changed or marks).items() if name.startswith("net.")}
-            remember(pl_module.net, self._present, inner)  # type: ignore[arg-type]
+            statistics = [buffer.tolist() for buffer in pl_module.normalize.buffers()]  # type: ignore[union-attr]
+            remember(pl_module.net, self._present, inner, statistics or None)  # type: ignore[arg-type]
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")

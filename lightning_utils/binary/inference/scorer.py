@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_utils._common.errors import UsageError
 from lightning_utils._common.scores import scores_of
 from lightning_utils.binary.helpers import as_validated
-from lightning_utils.checkpoints.description import Description, recall
+from lightning_utils.checkpoints.description import Description, classifiers_normalization, recall
 from lightning_utils.scheme.notes import copy_with_notes
 
 
@@ -33,16 +33,22 @@ class Scorer(nn.Module):
         self.eval().requires_grad_(False)
 
     @classmethod
-    def of(cls, model: nn.Module, example: Tensor, class_names: Sequence[str] | None) -> "Scorer":
-        """Of the weights that `model` computes with, and with what it knows of its data."""
+    def of(cls, model: nn.Module, example: Tensor, class_names: Sequence[str] | None, *, of_bytes: bool) -> "Scorer":
+        """Of the weights that `model` computes with, and with what it knows of its data.
+
+        A classifier's `net` gets its normalization back if the input is `of_bytes`, which no caller can normalize.
+        """
         if hasattr(model, "popcount_report"):
             raise UsageError("An accelerated model cannot be exported. Export the original.")
         with as_validated(model):
             description = Description.to_store(model)
-            description = replace(description, data=description.data or recall(model).data)
-            scorer = cls(
-                model, description, _class_names_of(model, description) if class_names is None else class_names
-            )
+            data = description.data or recall(model).data
+            if data is not None and (fed := classifiers_normalization(model)):
+                statistics = None if data.is_normalized else list(fed)
+                data = replace(data, is_normalized=True, statistics=statistics) if of_bytes else None
+            description = replace(description, data=data)
+            class_names = _class_names_of(model, description) if class_names is None else class_names
+            scorer = cls(model, description, class_names)
         if scorer.class_names is not None:
             with torch.no_grad():
                 count = scorer(example.detach().cpu()[[0, -1]]).shape[1]

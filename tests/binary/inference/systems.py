@@ -30,7 +30,9 @@ def numbers_in(header):
     text = Path(header).read_text()
     return {
         name: int(value)
-        for name, value in re.findall(r"#define \w+?_(HEIGHT|WIDTH|CHANNELS|CLASSES|\w{5,9}_BYTES) (\d+)", text)
+        for name, value in re.findall(
+            r"#define \w+?(?<!COVER)(?<!RESIZED)_(HEIGHT|WIDTH|CHANNELS|CLASSES|\w{5,9}_BYTES) (\d+)", text
+        )
     }
 
 

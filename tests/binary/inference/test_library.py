@@ -9,15 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import unicorn
 import wasmtime
 from PIL import Image
 from torch import nn
+from torchvision import transforms as v1
+from torchvision.transforms import v2
 
 import lightning_utils as lu
-from lightning_utils.binary import BinaryActivation, export_library, quantize
+from lightning_utils.binary import BinaryActivation, export_library, export_onnx, quantize
 from lightning_utils.binary.inference import target
 from lightning_utils.checkpoints import atomic
 from lightning_utils.cli import main
@@ -172,15 +175,20 @@ int main(void) {
         ([], {"target": "avr"}, "no target 'avr'.*cortex-m4"),
         ([], {"path": "net.so"}, "ends in .o"),
         ([], {"path": "mine.o"}, "mine.h is no exported header"),
+        ([], {"path": "theirs.o"}, "theirs.o is no exported object file"),
         ([], {"class_names": "abc"}, "3 `class_names`"),
+        ([], {"example_input": torch.full((2, 3, 4, 4), -0.5)}, "from -0.5 to -0.5.*NormalizeByChannelMeanStd"),
+        ([], {"example_input": torch.full((2, 3, 4, 4), 255.0)}, "pixels from 0 to 1"),
+        ([], {"example_input": np.ones((2, 3, 4, 4))}, "got ndarray"),
     ],
 )
 def test_what_is_refused(layers, options, message):
-    Path("mine.h").write_text("int mine;")
+    for name in (own := ("mine.h", "theirs.o")):
+        Path(name).write_text("int mine;")
     net = with_statistics(nn.Sequential(*layers, with_integers(nn.Conv2d(3, 4, 4), SIGNS), nn.Flatten()))
     with pytest.raises(lu.UsageError, match=message):
-        export_library(net, torch.rand(2, 3, 4, 4), **{"path": "net.o", **options})
-    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("mine.h", "int mine;")]
+        export_library(net, **{"example_input": torch.rand(2, 3, 4, 4), "path": "net.o", **options})
+    assert {path.name: path.read_text() for path in Path().iterdir()} == dict.fromkeys(own, "int mine;")
 
 
 @pytest.mark.parametrize("failing", ["net.o", "net.h"])
@@ -211,8 +219,92 @@ def test_from_the_shell_to_the_c_example_with_the_loaders_normalization():
         name, _, printed = subprocess.check_output(["./a.out", "image.ppm"], text=True).split()
         assert (name, float(printed[:-1])) == (str(label.item()), pytest.approx(score.item(), abs=0.02))
     assert subprocess.run(["./a.out", "net.h"], capture_output=True, check=False).returncode == 1
-    with pytest.raises(lu.UsageError, match="no use for target"):
-        main(["export", "m.9.pt", "net.onnx", "--target", "wasm32"])
+    Path("image.ppm").write_bytes(b"P5\r\n8 8\r\n255\r\n" + bytes(64))
+    assert b"more bytes" in subprocess.run(["./a.out", "image.ppm"], capture_output=True, check=False).stderr
+    for words, message in (
+        ("export m.9.pt net.wasm --target wasm32", "no use for target.*NAME.o"),
+        ("export m.9.pt net.wasm", "would be a packed file"),
+        ("export net.o net.onnx", "compiled code"),
+    ):
+        with pytest.raises(lu.UsageError, match=message):
+            main(words.split())
+
+
+def trained_on_photographs(**options):
+    for number in range(12):
+        Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels(20, 25, 3).numpy()).save(f"photos/{number % 2}/{number}.png")
+    net = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    data = lu.ImageFolderDataModule("photos", val_split=0, test_split=2, **options)
+    trainer(max_steps=1).fit(model := lu.ImageClassifier(net, 2), data)
+    return model, data.dataset_test[0][0][None]
+
+
+PRINT_THE_PIXELS = """#include <stdio.h>
+#include "picture.h"
+int main(void) {
+    static uint8_t bytes[37 * 50 * 3], pixels[NET_HEIGHT * NET_WIDTH * 3];
+    Picture picture = {bytes, 50, fread(bytes, 50 * 3, 37, stdin), 3};
+    prepare(&picture, pixels);
+    return !fwrite(pixels, sizeof pixels, 1, stdout);
+}"""
+
+
+@needs_cc
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"image_size": (12, 9), "cache_size": (17, 16)},
+        {"image_size": 15, "augment": [v2.RandomCrop(12)]},
+        {"image_size": 12, "augment": [v2.RandomCrop(15, padding=2)]},
+        {"image_size": 12, "cache_size": 16, "augment": [v2.Resize((10, 14)), v2.RandomCrop(9)]},
+    ],
+)
+def test_the_c_example_prepares_a_picture_as_the_loader_does(options):
+    model, example = trained_on_photographs(**options)
+    export_library(model, example, "net.o")
+    Path("main.c").write_text(PRINT_THE_PIXELS)
+    subprocess.run(["cc", "-I.", f"-I{ROOT}/examples/c", "main.c"], check=True)
+    picture = Image.fromarray(pixels(37, 50, 3).numpy())
+    expected = (model.prepare(picture) * 255).round().permute(1, 2, 0).flatten()
+    printed = subprocess.check_output(["./a.out"], input=picture.tobytes())
+    torch.testing.assert_close(torch.tensor(list(printed)).float(), expected, atol=2, rtol=0)
+    with pytest.raises(lu.UsageError, match=r"\[20, 20\] pixels, and the model was trained for"):
+        export_library(model, torch.rand(1, 3, 20, 20), "net.o")
+
+
+@needs_cc
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"augment": [v2.Resize(8, v2.InterpolationMode.BICUBIC)]},
+        {f"{x}_transforms": v1.Compose([v1.CenterCrop(8), v1.ToTensor()]) for x in ("train", "test")},
+    ],
+)
+def test_the_c_example_refuses_a_step_that_it_lacks(options):
+    export_library(*trained_on_photographs(image_size=12, **options), "net.o")
+    done = subprocess.run(["cc", "-I.", ROOT / "examples/c/classify.c", "net.o"], capture_output=True, check=False)
+    assert b"a step that picture.h lacks" in done.stderr
+
+
+@pytest.mark.parametrize("route", ["fit", "file", "quantize"])
+@torch.no_grad()
+def test_a_network_alone_gets_the_normalization_that_stood_before_it(route):
+    net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Flatten(), nn.Linear(144, 10, bias=False))
+    model = lu.ImageClassifier(net, 10, mean=[0.3], std=[0.2])
+    with torch.enable_grad():
+        trainer(lu.TemplateCheckpoint("m.%.pt"), max_steps=1).fit(model, lu.DigitsDataModule())
+    normalized = ((images := pixels(4, 1, 8, 8)) / 255 - 0.3) / 0.2
+    if route == "file":
+        net = lu.load_model("m.1.pt", net=nn.Sequential(nn.Conv2d(1, 4, 3), *net[1:])).net
+    if route == "quantize":
+        net = quantize(net, [normalized], weights=8, layers="*", verbose=False)
+    export_library(net, normalized, "net.o")
+    torch.testing.assert_close(Native("net.o")(images), net(normalized), atol=1e-4, rtol=0)
+    if route == "quantize":
+        export_onnx(net, normalized, "net.onnx")
+        (scores,) = onnxruntime.InferenceSession("net.onnx").run(None, {"images": normalized.numpy()})
+        torch.testing.assert_close(torch.tensor(scores), net(normalized), atol=1e-4, rtol=0)
 
 
 def test_the_web_pages_module_prepares_a_picture_and_names_the_classes():

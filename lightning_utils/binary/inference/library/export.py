@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_utils._common.errors import ExistingFileError, UsageError, WrongTypeError
-from lightning_utils._common.files import filesystem_of, open_file
+from lightning_utils._common.files import filesystem_of
 from lightning_utils._common.requirements import import_extra
 from lightning_utils.binary.inference.network import Network, Step
 from lightning_utils.binary.inference.ops import Curve, Sign
 from lightning_utils.binary.inference.scorer import Scorer
 from lightning_utils.checkpoints.atomic import atomic_write
+from lightning_utils.checkpoints.description import Preparation
 
 if TYPE_CHECKING:
     from lightning_utils.binary.inference.target import Target
@@ -34,8 +35,8 @@ def export_library(
     """Write `model` as an object file, and beside it a C header with the same stem.
 
     Its one function takes the bytes of one image, and gives the scores that `accelerate` gives for those bytes divided
-    by 255, to the last bit. Any normalization is inside, as for `export_onnx`. This needs the `fast` extra, and no
-    compiler.
+    by 255, to the last bit. If the model was trained on one of our DataModules, its normalization is inside, wherever
+    that took place. Any other model must take pixels from 0 to 1. This needs the `fast` extra, and no compiler.
 
     Args:
         model: A network from images to scores, of operations that the engine knows. It is not changed.
@@ -53,11 +54,32 @@ def export_library(
     True
     """
     if not isinstance(example_input, Tensor) or example_input.ndim != 4 or not example_input.numel():
-        raise WrongTypeError("`example_input` must be one tensor of shape (images, channels, height, width).")
+        got = (
+            f"shape {list(example_input.shape)}" if isinstance(example_input, Tensor) else type(example_input).__name__
+        )
+        raise WrongTypeError(f"`example_input` must be a tensor of shape (images, channels, height, width), got {got}.")
     if example_input.dtype != torch.float32:
         raise WrongTypeError(f"`example_input` must be float32, as the model takes it, got {example_input.dtype}.")
     chosen = target_named(target)
-    write_library(Scorer.of(model, example_input, class_names), example_input, path, chosen)
+    scorer = Scorer.of(model, example_input, class_names, of_bytes=True)
+    _check_example(example_input, scorer.description.data)
+    write_library(scorer, example_input, path, chosen)
+
+
+def _check_example(example: Tensor, data: Preparation | None) -> None:
+    """Of a model that does not know its data, the example is all that tells what it takes."""
+    size, (low, high) = list(example.shape[2:]), example.aminmax()
+    if data is None and (low < 0 or high > 1):
+        raise UsageError(
+            f"`example_input` ranges from {low:.3g} to {high:.3g}, but the library would give the model pixels from 0 "
+            "to 1. Export `nn.Sequential(NormalizeByChannelMeanStd(mean, std), model)` if it takes normalized images, "
+            "and pass plain pixels as the example."
+        )
+    if data is not None and data.dims is not None and not data.needs_code and size != data.served_size:
+        raise UsageError(
+            f"`example_input` has images of {size} pixels, and the model was trained for {data.served_size}. Pass an "
+            "example of that size."
+        )
 
 
 def target_named(name: str) -> "Target":
@@ -81,13 +103,8 @@ def write_library(scorer: Scorer, example: Tensor, path: str | os.PathLike[str],
     stem, suffix = os.path.splitext(path := os.fspath(path))
     if suffix.lower() not in SUFFIXES:
         raise UsageError(f"An object file's name ends in .o, as in net.o, and {path} does not.")
-    filesystem, inner = filesystem_of(header_path := f"{stem}.h")
-    if filesystem.exists(inner):
-        with open_file(header_path) as file:
-            if file.read(len(header.FIRST_LINE)) != header.FIRST_LINE.encode():
-                raise ExistingFileError(
-                    f"{header_path} is no exported header, and would be replaced. Choose another name."
-                )
+    _check_may_replace(header_path := f"{stem}.h", header.FIRST_LINE, "header")
+    _check_may_replace(path, "_run.step0", "object file")
 
     network, classes = _network_of(scorer, image := example[:1].detach().cpu())
     schedule, prefix = lower(network, [image.shape], target, input_bits=8), header.prefix_for(PurePath(stem).name)
@@ -106,9 +123,17 @@ def write_library(scorer: Scorer, example: Tensor, path: str | os.PathLike[str],
             is_written = True
     except BaseException:
         if is_written:  # an older header would give it too small a workspace
-            filesystem.rm_file(filesystem_of(path)[1])
+            filesystem, inner = filesystem_of(path)
+            filesystem.rm_file(inner)
         raise
     return flash, workspace
+
+
+def _check_may_replace(path: str, mark: str, kind: str) -> None:
+    """Only an earlier export has this `mark` in it."""
+    filesystem, inner = filesystem_of(path)
+    if filesystem.exists(inner) and mark.encode() not in filesystem.cat_file(inner):
+        raise ExistingFileError(f"{path} is no exported {kind}, and would be replaced. Choose another name.")
 
 
 @torch.inference_mode(False)
@@ -122,7 +147,7 @@ def _network_of(scorer: Scorer, image: Tensor) -> tuple[Network, int]:
     try:
         _, graph, scores = checked_graph(scorer, [image], is_fixed=True)
     except Exception as error:  # the model's code can fail on a proxy in any way
-        raise UsageError(f"The model cannot be traced: {error}. Change that, or use `export_onnx`.") from error
+        raise UsageError(f"The model cannot be traced: {error}. Change that part of its `forward`.") from error
     if scores.ndim != 2 or len(scores) != 1:
         raise UsageError(f"The model must give one row of scores for one image, and gives shape {list(scores.shape)}.")
     pixels = next(iter(graph.nodes))

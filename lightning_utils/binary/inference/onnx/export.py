@@ -31,8 +31,9 @@ def export_onnx(
     """Write `model` as an ONNX file, with each low-bit weight at its bits.
 
     Its input is "images" and its output "scores", at any batch size. If the model was trained on one of our
-    DataModules, the file takes plain pixels from 0 to 1, wherever they were normalized. A convolution between two
-    quantized inputs can run in integers, and all else runs in float. This needs the `onnx` extra.
+    DataModules, the file takes plain pixels from 0 to 1, also if the loader normalized them. A classifier's `net`
+    alone comes without its `mean` and `std`. A convolution between two quantized inputs can run in integers, and all
+    else runs in float. This needs the `onnx` extra.
 
     Args:
         model: A network from images to scores. It is not changed.
@@ -50,7 +51,7 @@ def export_onnx(
     """
     if not isinstance(example_input, Tensor) or not example_input.ndim or not len(example_input):
         raise WrongTypeError("`example_input` must be one tensor, which holds a batch of at least one image.")
-    scorer = Scorer.of(model, example_input, class_names)
+    scorer = Scorer.of(model, example_input, class_names, of_bytes=False)
     if not write_onnx(scorer, example_input, path, metadata or {}) and not scorer.description.scheme:
         warn("The model has no low-bit weights, so the file is an ordinary one.")
 
