@@ -122,11 +122,22 @@ def test_a_quantizer_gets_filters_first(layer):
     assert (layer.weight == 7).sum() == layer.out_channels
 
 
-def test_weights_with_more_levels_are_baked_once_and_packed():
-    def five_levels(weight):
-        step = weight.abs().max().detach() / 3
-        return weight + ((weight / (1.5 * step)).round() * step - weight).detach()
+def five_levels(weight):
+    step = weight.abs().max().detach() / 3
+    return weight + ((weight / (1.5 * step)).round() * step - weight).detach()
 
+
+def test_a_rule_that_hits_its_levels_at_the_start_still_ends_on_them():
+    layer = nn.Linear(300, 4)
+    while len(five_levels(layer.weight).unique()) > 5:
+        layer.reset_parameters()
+    with QuantizedTraining(nn.Sequential(layer), sgd(layer.parameters()), layers="*", quantizer=five_levels):
+        while len(five_levels(latent := next(layer.parameters())).unique()) == 5:
+            latent.data *= 1.01
+    assert len(layer.weight.unique()) == 5
+
+
+def test_weights_with_more_levels_are_baked_once_and_packed():
     model, run = fit(BinarizeWeights(quantizer=five_levels))
     expected = pytest.approx(run.callback_metrics["val_loss"].item(), abs=0, rel=0)
     assert val_loss(model) == val_loss(model, BinarizeWeights(quantizer=five_levels)) == expected

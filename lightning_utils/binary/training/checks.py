@@ -26,7 +26,7 @@ from lightning_utils.scheme.notes import levels_of
 
 def check_evaluation(weights: Sequence[QuantizedWeight]) -> None:
     """Refuse a quantizer whose result is random in eval mode, and note one that misses its levels by rounding."""
-    missing = set()
+    missing, probed = set(), set()
     for weight in weights:
         with torch.no_grad(), same_random_numbers_afterwards(weight.device):
             filters = weight.filters()
@@ -37,12 +37,25 @@ def check_evaluation(weights: Sequence[QuantizedWeight]) -> None:
                 "hold what was validated. Draw random numbers only `if self.training`."
             )
         is_ours = type(weight.quantizer).__module__.startswith("lightning_utils.") and weight.stated_levels(first)
-        if not is_ours and not torch.equal(snapped := weight.on_levels(first, filters), first):
-            exact, near = find_levels(first), find_levels(snapped)
-            if exact is None or exact.integers is None or (near is not None and near.count < exact.count):
-                missing.add(weight.template)
-    for weight in weights:  # a small layer may hit its levels by chance
+        if is_ours or weight.template in missing:
+            continue
+        # A layer may hit its levels by chance, so each rule's first is tried at other sizes too.
+        factors = [1.0] if weight.template in probed else [1 + number / 13 for number in range(8)]
+        probed.add(weight.template)
+        if any(_misses_levels(weight, filters * factor) for factor in factors):
+            missing.add(weight.template)
+    for weight in weights:
         weight.misses_levels = weight.template in missing
+
+
+@torch.no_grad()
+def _misses_levels(weight: QuantizedWeight, filters: Tensor) -> bool:
+    with same_random_numbers_afterwards(weight.device):
+        quantized = weight.call(filters.clone(), training=False)
+    if torch.equal(snapped := weight.on_levels(quantized, filters), quantized):
+        return False
+    exact, near = find_levels(quantized), find_levels(snapped)
+    return exact is None or exact.integers is None or (near is not None and near.count < exact.count)
 
 
 def refuse_fewer_bits(weights: Sequence[QuantizedWeight]) -> None:
