@@ -1,5 +1,6 @@
 """Keep the tests, and the docstrings' examples, off the network, the screen and the checkout."""
 
+import functools
 import gc
 import os
 import socket
@@ -11,6 +12,8 @@ from typing import Any
 import pytest
 
 os.environ.update(MPLBACKEND="Agg", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parent / folder) for folder in ("tests/startup", ""))
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,8 +37,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_finish() -> None:
-    """Lightning and torch collect garbage often, and need not look at all that the imports have made."""
+    """Spare the tests what would take a tenth of their time.
+
+    The garbage collector need not look at all that the imports have made, nor each Trainer at every installed package.
+    """
+    from lightning.fabric.utilities import registry
+
     gc.freeze()
+    registry.entry_points = functools.cache(registry.entry_points)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -31,9 +30,8 @@ def trainer(*callbacks, **options):
 
 
 def python(code, *args, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-c", code, *map(str, args)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
 
 
 def sgd(parameters):

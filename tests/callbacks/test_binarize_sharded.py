@@ -24,7 +24,7 @@ from lightning_utils import (
 )
 from lightning_utils.binary import BitNetQuantizer, Bop, IRNetQuantizer, ReCUQuantizer
 from lightning_utils.binary.training.distributed import gathered
-from tests.helpers import ROOT, Crash, assert_identical, batches, sgd, trainer
+from tests.helpers import Crash, assert_identical, batches, sgd, trainer
 
 RULES = {"xnor": None, "irnet": IRNetQuantizer(), "bitnet": BitNetQuantizer(), "bop": None}
 
@@ -98,8 +98,7 @@ def main():
 def test_fsdp2():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr[-6000:]
     results = torch.load("results.pt")
     for rule in RULES:

@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
 from lightning_utils import TeeOutput
-from tests.helpers import ROOT, TWO_RANKS, Crash, Stranger, batches, loader, trainer
+from tests.helpers import TWO_RANKS, Crash, Stranger, batches, loader, trainer
 
 
 def talker(start="\n"):
@@ -66,7 +66,6 @@ def test_the_streams_are_back_after_a_crash_under_a_bar(bar, error):
 
 
 def test_in_a_notebook(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     cell = """
 streams, callbacks = (sys.stdout, sys.stderr), [TeeOutput("{bar}"), talker(""), {bar}()]
 run = trainer(*callbacks, enable_progress_bar=True, max_epochs=3)
