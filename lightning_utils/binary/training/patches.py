@@ -32,6 +32,7 @@ class PatchedLayer:
         self.name, self.module, self.moment, self.weight, self.input = name, module, moment, weight, input
         self.key = weight_name(module)
         self.is_used_in_step = self.is_used_elsewhere = False
+        self.weight_in_call: Tensor | None = None  # for the length of the layer's own `forward`
 
     def note_use(self) -> None:
         if self.moment.in_step:
@@ -125,9 +126,11 @@ def _reading_quantized(kind: type, name: str) -> type:
     """The class, but with a weight that is the quantized one for whoever reads it in a forward pass."""
 
     def read(module: Any) -> Tensor:
-        if name in module.__dict__:  # for the length of the layer's own call, or as pruning has left it
-            return module.__dict__[name]
         layer = module._patched
+        if layer.weight_in_call is not None:
+            return layer.weight_in_call
+        if name in module.__dict__:  # as pruning has left it
+            return module.__dict__[name]
         if is_sharded(parameter := module._parameters[name]):  # so it is FSDP2 that reads it, before it gathers it
             return parameter
         is_quantized = layer.moment.in_forward or (layer.weight is not None and layer.weight.stand_in is not None)
@@ -153,17 +156,14 @@ class _Forward:
             self.forward.forward.on_instance = earlier.earlier
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer, attributes = self.layer, self.layer.module.__dict__
+        layer, outer = self.layer, self.layer.weight_in_call
         if layer.input is not None:
             args, kwargs = inputs.first_input(args, kwargs, layer.input)
-        computed = attributes.get(layer.key)
         try:
-            attributes[layer.key] = layer.present_weight()
+            layer.weight_in_call = layer.present_weight()
             return self.forward(*args, **kwargs)
         finally:
-            attributes.pop(layer.key, None)
-            if computed is not None:
-                attributes[layer.key] = computed
+            layer.weight_in_call = outer
 
 
 class _OwnersForward:
