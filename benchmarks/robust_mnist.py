@@ -35,7 +35,7 @@ def main() -> None:
             optimizer=partial(torch.optim.Adam, lr=3e-3),
             lr_scheduler=CosineSchedule(),
             attack=PGD(0.3, 0.08, steps=7) if training == "adversarial" else None,
-            attack_warmup_epochs=0.5,
+            attack_warmup_epochs=0.5 if training == "adversarial" else 0,
         )
         theirs = AdvertorchAttack("LinfPGDAttack", eps=0.3, eps_iter=0.01, nb_iter=40)
         evaluations = [AdversarialEvaluation(PGD(0.3, 0.01, 40)), AdversarialEvaluation(theirs, name="advertorch")]
