@@ -27,6 +27,15 @@ def test_a_ranks_own_buffers_are_restored():
     assert not search.faults(options, [Kill(90), Kill(90), Kill(130)], partial(in_real_processes, ranks=2))
 
 
+def test_an_average_does_not_replace_the_weights_before_the_start():
+    assert not search.faults({"average": "steps", "precision": "64-true", "bits": "2 / 8 from start"}, [Kill(39)])
+
+
+def test_a_mean_that_is_logged_twice_in_a_batch_rounds_as_in_the_unbroken_run():
+    options = {"limit_train": "overfit", "loader": "plain, weighted", "noise": "numpy", "optimizer": "lbfgs"}
+    assert not search.faults(options | {"module": "means"}, [Kill(285), Kill(8, "SIGTERM"), Kill(66)])
+
+
 def test_a_fault_is_found_and_shrunk(monkeypatch):
     monkeypatch.setattr(resume, "restore_rank", lambda *args, **options: None)
     options, kills = {"noise": "dropout", "optimizer": "adam"}, [Kill(5), Kill(120, "SIGTERM")]

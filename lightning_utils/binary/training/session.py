@@ -116,7 +116,8 @@ class QuantizedTraining:
         """Select the layers and make them compute with quantized values. After `bake`, go on from the latent ones."""
         self.detach()
         model, record, optimizers = self.model, self.record, list(map(innermost, self.optimizers))
-        if optimizers and record is not None and record.belongs_to(tensors_of(model)):
+        # Before `start` nothing was baked, and the record may hold an average that only resembles the model's weights.
+        if optimizers and record is not None and record.started and record.belongs_to(tensors_of(model)):
             record.put_latent(model)
         layers = self._choose(optimizers)
         named = self.plan.named(model) if self.plan.selection.layers is None else set(model.modules())

@@ -130,7 +130,7 @@ class QuantizedWeight(Part):
             if record.is_latent(self.keys[0], values):
                 return False
             if record.is_baked(self.keys[0], values):
-                return True
+                return record.started  # before that, nothing was
         if self.is_flipped and bool((values.abs() == 1).all()):  # that is their latent form
             return False
         return levels_of(values, self.layout) is not None

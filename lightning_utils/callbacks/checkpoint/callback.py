@@ -187,6 +187,10 @@ class TemplateCheckpoint(FindsLastItself):
         if job := self._led:
             job.before_batch()
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
+        if job := self._led:
+            job.add_earlier_sums()
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:

@@ -187,6 +187,11 @@ class Job:
         for series in self.series:
             series.old_score = series.score(self.trainer)
 
+    def add_earlier_sums(self) -> None:
+        """As soon as a value is logged, since LBFGS logs it again in that batch, and the order of a sum rounds."""
+        if self._resume is not None:
+            loop.add_running_sums(self.trainer, self._resume.sums)
+
     def after_batch(self) -> None:
         self._awaits_boundary = True
 
@@ -231,9 +236,8 @@ class Job:
         self._awaits_boundary = self._has_validated = False
         if point == "batch":
             self._steps.after_batch()
-        if self._resume is not None:
-            loop.add_running_sums(trainer, self._resume.sums)
-            self._resume = self._resume if point == "batch" else None
+        self.add_earlier_sums()
+        self._resume = self._resume if point == "batch" else None
         epoch = trainer.current_epoch - (point == "epoch")
         ends = epoch + 1 == trainer.max_epochs or trainer.global_step == trainer.max_steps or trainer.should_stop
         is_over = point == "epoch" or loop.is_epoch_over(trainer)
