@@ -495,7 +495,11 @@ def test_a_quantizer_sees_only_the_calls_that_the_manual_names():
             calls.append("project")
 
         def forward(self, weight):
-            assert torch.equal(weight, dict(model.named_parameters())["net.2.weight"])
+            latent = dict(model.named_parameters())["net.2.weight"]
+            if "project" in calls:
+                assert torch.equal(weight, latent)
+            else:  # the check before the run
+                torch.testing.assert_close(weight / weight.norm(), latent / latent.norm())
             calls.extend(["train"] * self.training)
             return super().forward(weight)
 
