@@ -45,7 +45,7 @@ class Recorder(Stranger):
 
     def training_step(self, batch, batch_idx):
         self.seen.append(tuple(batch))
-        return super().training_step(batch, batch_idx)
+        return super().training_step(batch[:2], batch_idx)
 
     def on_train_end(self):
         torch.save(self.seen, f"seen{self.global_rank}.pt")
@@ -110,6 +110,22 @@ def test_a_stopped_run_goes_on_where_it_stopped(cifar, stop, how):
 def test_a_bare_loader_resumes_too(cifar):
     whole = seen(cifar().train_dataloader(), ModelCheckpoint(".", "{step}", every_n_train_steps=6, save_top_k=-1))
     assert_identical(seen(cifar().train_dataloader(), seed=2, ckpt_path="step=6.ckpt"), whole[6:])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_bare_loader_augments_each_epoch_anew_on_two_ranks(cifar, workers):
+    """Lightning wraps its sampler there."""
+
+    def loader():
+        return cifar(batch_size=3, return_index=True, num_workers=workers).train_dataloader()
+
+    batches, plain = seen(loader(), **TWO_RANKS), loader()
+    plain.sampler.run_seed = 1
+    for epoch in range(3):
+        expected = {int(index): image for x, _, indices in plain for image, index in zip(x, indices, strict=True)}
+        for images, _, indices in batches[4 * epoch : 4 * epoch + 4]:
+            assert torch.equal(images, torch.stack([expected[index] for index in indices.tolist()]))
+    assert len(batches) == 12
 
 
 def test_a_callback_may_run_through_the_loader(cifar):

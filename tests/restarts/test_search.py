@@ -27,6 +27,10 @@ def test_a_ranks_own_buffers_are_restored():
     assert not search.faults(options, [Kill(90), Kill(90), Kill(130)], partial(in_real_processes, ranks=2))
 
 
+def test_a_bare_loader_goes_on_with_its_augmentation_on_two_ranks():
+    assert not search.faults({"loader": "alone", "augment": "crops"}, [Kill(200)], partial(in_real_processes, ranks=2))
+
+
 def test_an_average_does_not_replace_the_weights_before_the_start():
     assert not search.faults({"average": "steps", "precision": "64-true", "bits": "2 / 8 from start"}, [Kill(39)])
 

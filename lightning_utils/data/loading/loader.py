@@ -54,13 +54,14 @@ class TrainLoader(DataLoader):
     def _batches(self) -> Iterator[Any]:
         sampler = self.sampler
         done = self._begin(sampler) if isinstance(sampler, EpochSampler) else 0
-        key, shared = getattr(sampler, "key", [0, 0, 0]), self.dataset.key.numpy()  # type: ignore[attr-defined]
+        shared = self.dataset.key.numpy()  # type: ignore[attr-defined]
         batches: Iterator[Any]
         if self.num_workers or self.pin_memory or self.batch_sampler is None:
             batches = super().__iter__()
         else:  # the stock iterator's bookkeeping would add a fifth to the time of a batch
             batches = map(self.collate_fn, map(self.dataset.__getitems__, self.batch_sampler))  # type: ignore[attr-defined]
         for handed_out, batch in enumerate(batches, done + 1):
+            key = shared.tolist()  # as our sampler has set it, which under DDP may lie inside Lightning's
             self._position, self._cycle = (key[1], handed_out), key[2]
             yield batch
             shared[:] = key  # a callback may have run another pass meanwhile
