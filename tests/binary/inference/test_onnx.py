@@ -36,6 +36,8 @@ def scores(images, path="m.onnx"):
 
 
 def in_opencv(images):
+    """Call it last: OpenCV 5 needs NumPy 2, so beside NumPy 1 the test ends here."""
+    pytest.importorskip("cv2", minversion="5")
     (net := cv2.dnn.readNetFromONNX("m.onnx")).setInput(images.numpy())
     return torch.from_numpy(net.forward())
 
@@ -58,13 +60,13 @@ def test_a_resnet_is_25_times_smaller_and_needs_neither_torch_nor_us():
     np.save("images.npy", images.numpy())
     subprocess.run([sys.executable, "-c", ALONE], check=True, timeout=240)
     torch.testing.assert_close(torch.from_numpy(np.load("scores.npy")), expected, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(in_opencv(images), expected, rtol=1e-4, atol=1e-4)
     onnx.checker.check_model(file := onnx.load("m.onnx"), full_check=True)
     assert {node.domain for node in file.graph.node} == {""}
     assert 25 * Path("m.onnx").stat().st_size < sum(weight.nbytes for weight in model.parameters() if weight.ndim > 1)
     assert metadata()["class_names"] == names
     assert metadata()["description"]["networks"][""]["class"] == "PreActResNet"
     assert str(ROOT).encode() not in Path("m.onnx").read_bytes()
+    torch.testing.assert_close(in_opencv(images), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -110,8 +112,8 @@ def test_convolutions_run_in_integers_where_that_keeps_the_function(weights, act
     assert len(filters) == (0 if weights == 8 and not gains else 2)
     for each in filters:  # without VNNI, two products of signed weights are added in 16 bits
         assert each.dtype == np.uint8 or 2 * np.abs(each.astype(int)).max() * (2**activations - 1) < 2**15
-    for result in (scores(x), in_opencv(x)):
-        errors = (result - small(x)).abs().amax(1)
+    for runtime in (scores, in_opencv):
+        errors = (runtime(x) - small(x)).abs().amax(1)
         assert (errors < 1e-4).float().mean() > (0.9 if activations < 8 else 0.3)
         assert errors.max() < 40 / 2**activations
 
