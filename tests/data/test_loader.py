@@ -215,6 +215,20 @@ def test_a_cycled_loader_draws_anew_and_resumes(cifar, kind, workers):
         assert_identical(fit(*again, ckpt_path=f"step={step}.ckpt"), whole[step:])
 
 
+def test_a_cycled_bare_loader_resumes_on_two_ranks(cifar):
+    def fit(template, ckpt_path=None):
+        seed_everything(1, verbose=False)
+        sizes = {"short": 12, "long": 42}
+        loaders = {name: cifar(train_size=size, batch_size=3).train_dataloader() for name, size in sizes.items()}
+        run = trainer(TemplateCheckpoint(template, every_n_train_steps=1), max_epochs=2, **TWO_RANKS)
+        run.fit(Beside(), loaders, ckpt_path=ckpt_path)
+        return torch.load("seen0.pt")
+
+    whole = fit("%.pt")
+    for step in (4, 12):
+        assert_identical(fit(f"{step}/%.pt", f"{step}.pt"), whole[step:])
+
+
 @pytest.mark.parametrize("return_index", [False, True])
 def test_a_batch_of_views_stays_one_when_it_is_rebuilt(cifar, return_index):
     batch = next(iter(cifar(eval_crops=2, return_index=return_index).test_dataloader()))

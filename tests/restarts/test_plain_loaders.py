@@ -68,6 +68,15 @@ def test_the_order_is_that_of_a_run_without_the_callback(kind):
     assert [number for part in parts for number in part] == seen(LOADERS[kind](), max_epochs=3)
 
 
+def test_a_sampler_that_lightning_wraps_for_two_ranks_keeps_its_generator():
+    def loader():
+        return DataLoader(Numbers(), 4, sampler=SubsetRandomSampler(range(32), generator()))
+
+    parts = [seen(loader(), saver(), at(step), max_epochs=2, **TWO_RANKS) for step in (6, 99)]
+    whole = seen(loader(), max_epochs=2, **TWO_RANKS)
+    assert sorted(parts[1]) == sorted(whole[-16:])
+
+
 def test_what_was_served_is_not_read_again_and_the_users_loader_is_unchanged():
     seen(LOADERS["shuffled"](), saver(), at(3))
     before = dict(vars(loader := LOADERS["shuffled"]()))

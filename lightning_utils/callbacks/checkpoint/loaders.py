@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_utils._common.devices import random_state, set_random_state
 from lightning_utils._lightning.loop import batches_done, set_batches_done
+from lightning_utils._lightning.samplers import unwrapped
 
 
 class Order:
@@ -22,7 +23,9 @@ class Order:
         self.stands_for: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self.loader, self._trainer = loader, trainer
         self.own_sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        owners = (loader, self.own_sampler)
+        self.source = unwrapped(self.own_sampler)
+        self.is_source_ours = hasattr(type(loader), "follow") and hasattr(self.source, "cycle")
+        owners = (loader, self.source)
         self._generators = [x for each in owners if isinstance(x := getattr(each, "generator", None), torch.Generator)]
         self._is_by_sample = type(self.stands_for) is BatchSampler  # and so can go on with another batch size
         self._drawn_from: dict[str, Any] | None = None
@@ -76,6 +79,8 @@ class Order:
         before = random_state()
         set_random_state(position["drawn_from"])
         self.set_generators(position["drawn_from"]["generators"])
+        if self.is_source_ours:  # its order follows from the pass within the epoch
+            self.source.cycle = max(math.ceil(batches_done(self._trainer) / len(self)) - 1, 0)
         rest = iter(self.own_sampler if self._is_by_sample else self.stands_for)
         for _ in islice(rest, position["served"] // self._trainer.world_size):
             pass
@@ -146,8 +151,8 @@ def reasons_not_to_be_exact(trainer: Trainer, places: list[dict[str, Any]], is_e
     if is_epoch_open and (is_unknown or len(places) != len(orders)):
         yield "the training loader's place in its epoch is not stored, so it begins that epoch's batches again"
     for order in orders:
-        if is_epoch_open and not type(order.own_sampler).__module__.startswith(("torch.", "lightning")):
-            yield f"{type(order.own_sampler).__name__} may draw another order, unless it uses a global generator"
+        if is_epoch_open and not (order.is_source_ours or type(order.source).__module__.startswith("torch.")):
+            yield f"{type(order.source).__name__} may draw another order, unless it uses a global generator"
         if (
             order.loader.num_workers
             and (is_epoch_open or order.loader.persistent_workers)
