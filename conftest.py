@@ -47,6 +47,14 @@ def pytest_collection_finish() -> None:
     registry.entry_points = functools.cache(registry.entry_points)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _first_backward() -> None:
+    """A forked child cannot run a backward pass if its parent ran the first one after `torch.export`."""
+    import torch
+
+    torch.ones(1, requires_grad=True).sum().backward()
+
+
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch: pytest.MonkeyPatch, tmp_path: Path, user_cache: Path) -> Iterator[None]:
     import matplotlib.pyplot as plt
