@@ -52,7 +52,8 @@ def _first_backward() -> None:
     """A forked child cannot run a backward pass if its parent ran the first one after `torch.export`."""
     import torch
 
-    torch.ones(1, requires_grad=True).sum().backward()
+    if "LIGHTNING_UTILS_SIMULATED" not in os.environ:  # that device must be registered before the first
+        torch.ones(1, requires_grad=True).sum().backward()
 
 
 @pytest.fixture(autouse=True)
